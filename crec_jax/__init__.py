@@ -1,0 +1,1 @@
+"""Counterfactual referring expression comprehension in JAX."""

@@ -1,0 +1,87 @@
+"""Boxes. Inside the project every box is x1, y1, x2, y2 in pixels; readers convert at the edge."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from input_pipeline.errors import InputError
+
+Box = tuple[float, float, float, float]
+Size = tuple[int, int]  # Width, height.
+
+# How far a box may pass its photo's edge, in pixels, and still count as rounding.
+ROUNDING = 2.0
+
+
+def from_xywh(values: Sequence[float]) -> Box:
+    """Converts COCO's left, top, width, height."""
+    x, y, width, height = values
+    return (x, y, x + width, y + height)
+
+
+def to_xywh(box: Box) -> Box:
+    """Converts to COCO's left, top, width, height."""
+    return (box[0], box[1], box[2] - box[0], box[3] - box[1])
+
+
+def check_area(box: Box, origin: str) -> Box:
+    """Returns the box if it is finite and has an area."""
+    if not all(map(math.isfinite, box)) or box[2] <= box[0] or box[3] <= box[1]:
+        raise InputError(
+            f"{origin}: the box with corners {list(box)} has no area; "
+            "its width and height must be positive numbers."
+        )
+    return box
+
+
+def clip_to_photo(box: Box, size: Size, origin: str) -> Box:
+    """Clips a box that passes the edge by rounding, and refuses one that lies further out."""
+    width, height = size
+    if min(box[0], box[1], width - box[2], height - box[3]) < -ROUNDING:
+        raise InputError(
+            f"{origin}: the box with corners {[round(v, 2) for v in box]} lies outside its "
+            f"{width} x {height} photo. Check the box convention and that the photo wasn't resized."
+        )
+    clipped = (max(box[0], 0.0), max(box[1], 0.0), min(box[2], width), min(box[3], height))
+    return check_area(clipped, origin)
+
+
+def iou(first: ArrayLike, second: ArrayLike) -> Float[np.ndarray, "..."]:
+    """Intersection over union along the last axis, broadcast over the others."""
+    a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
+    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+    overlap = sides.clip(0).prod(-1)
+    union = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - overlap
+    return overlap / np.maximum(union, 1e-9)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """Where a photo lies on a model's canvas. It maps boxes between the two."""
+
+    photo_size: Size
+    region: Box  # The photo's extent in canvas coordinates.
+    mirrored: bool = False
+
+    def to_canvas(self, boxes: ArrayLike) -> Float[np.ndarray, "... 4"]:
+        """Maps boxes in the photo's pixels onto the canvas."""
+        unit = self._mirror(np.asarray(boxes, np.float64) / np.tile(self.photo_size, 2))
+        return unit * self._extent + np.tile(self.region[:2], 2)
+
+    def to_photo(self, boxes: ArrayLike) -> Float[np.ndarray, "... 4"]:
+        """Maps canvas boxes into the photo's pixels, clipped to it."""
+        unit = (np.asarray(boxes, np.float64) - np.tile(self.region[:2], 2)) / self._extent
+        return self._mirror(unit).clip(0, 1) * np.tile(self.photo_size, 2)
+
+    @property
+    def _extent(self) -> np.ndarray:
+        return np.tile(to_xywh(self.region)[2:], 2)
+
+    def _mirror(self, unit: np.ndarray) -> np.ndarray:
+        if not self.mirrored:
+            return unit
+        return np.stack([1 - unit[..., 2], unit[..., 1], 1 - unit[..., 0], unit[..., 3]], -1)

@@ -1,0 +1,132 @@
+"""Decoding photos into upright RGB, and placing them on a square canvas."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+
+import numpy as np
+from etils import epath
+from jaxtyping import UInt8
+from PIL import ExifTags, Image, ImageOps
+
+from input_pipeline.boxes import Frame, Size
+from input_pipeline.errors import InputError
+
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+
+MAX_PIXELS = 150_000_000
+MAX_FILE_BYTES = 500_000_000
+GREY = 127
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    """The bytes of a photo on disk or in a bucket."""
+    file = epath.Path(path)
+    try:
+        if (length := file.stat().length) > MAX_FILE_BYTES:
+            raise InputError(f"{file} has {length:,} bytes; the limit is {MAX_FILE_BYTES:,}.")
+        return file.read_bytes()
+    except OSError as error:
+        raise InputError(f"Can't read the photo {file}: {error.strerror or error}.") from error
+
+
+def decode(data: bytes, name: str) -> Image.Image:
+    """Decodes a photo file's bytes into upright RGB."""
+    with _naming(name):
+        return _upright_rgb(_open(data, name))
+
+
+def upright_size(data: bytes, name: str) -> Size:
+    """The size that `decode` gives, from the file's header alone."""
+    with _naming(name):
+        image = _open(data, name)
+        is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+    return (image.height, image.width) if is_turned else image.size
+
+
+def load_image(image: ImageLike) -> Image.Image:
+    """Turns a path, a PIL image or an array (uint8, uint16, or floats in 0..1) into upright RGB."""
+    if isinstance(image, str | os.PathLike):
+        return decode(read_file(image), os.fspath(image))
+    picture = image if isinstance(image, Image.Image) else _from_array(np.asarray(image))
+    _check_pixels(picture, "The image")
+    with _naming("the image"):
+        return _upright_rgb(picture.copy())
+
+
+def letterbox(
+    image: Image.Image,
+    side: int,
+    scale: float = 1.0,
+    position: tuple[float, float] = (0.5, 0.5),
+    mirrored: bool = False,
+) -> tuple[UInt8[np.ndarray, "side side 3"], Frame]:
+    """Fits a photo into a grey square.
+
+    `scale` (at most 1) shrinks it further, and `position` shares out the spare room on each axis.
+    """
+    factor = scale * side / max(image.size)
+    width, height = (max(1, round(length * factor)) for length in image.size)
+    left, top = round((side - width) * position[0]), round((side - height) * position[1])
+    pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+    canvas = np.full((side, side, 3), GREY, np.uint8)
+    canvas[top : top + height, left : left + width] = pixels[:, ::-1] if mirrored else pixels
+    return canvas, Frame(image.size, (left, top, left + width, top + height), mirrored)
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"{name} is not an image in a known format, such as JPEG.") from error
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"Can't decode {name}: {error}") from error
+
+
+def _open(data: bytes, name: str) -> Image.Image:
+    # EPS is left out because Pillow decodes it by running the file in Ghostscript.
+    formats = ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000"]
+    image = Image.open(io.BytesIO(data), formats=formats)
+    _check_pixels(image, name)
+    return image
+
+
+def _check_pixels(image: Image.Image, name: str) -> None:
+    if not 0 < image.width * image.height <= MAX_PIXELS:
+        raise InputError(
+            f"{name} is {image.width} x {image.height}; it must have 1 to {MAX_PIXELS:,} pixels."
+        )
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values at 255.
+        image = _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
+    elif image.mode == "F":
+        image = _from_array(np.asarray(image))
+    if image.has_transparency_data:  # Show it as a viewer does, on white.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
+        raise InputError(
+            f"The image array has shape {array.shape}; expected height x width, "
+            "with 1, 3 or 4 channels last."
+        )
+    top = 65535 if array.dtype == np.uint16 else 255 if array.dtype.kind in "iu" else 1
+    if not 0 <= array.min() <= array.max() <= top:
+        raise InputError(
+            f"The {array.dtype} image has values from {array.min()} to {array.max()}; "
+            f"expected 0 to {top}."
+        )
+    return Image.fromarray(array if array.dtype == np.uint8 else _to_bytes(array, top))
+
+
+def _to_bytes(array: np.ndarray, top: int) -> np.ndarray:
+    return np.rint(array.astype(np.float32) * (255 / top)).astype(np.uint8)

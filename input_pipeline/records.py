@@ -1,0 +1,84 @@
+"""The record that every annotation format is read into."""
+
+import abc
+import dataclasses
+import enum
+from collections.abc import Iterable
+
+from PIL import Image
+
+from input_pipeline import images
+from input_pipeline.boxes import Box, Size
+from input_pipeline.text import Words
+
+
+class AttributeType(enum.IntEnum):
+    """The paper's A1 to A7 (Table 1), numbered as `att_id` is."""
+
+    HEAD_NOUN = 1
+    COLOR = 2
+    SIZE = 3
+    ABSOLUTE_LOCATION = 4
+    RELATION = 5
+    RELATION_OBJECT = 6
+    GENERIC = 7
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Photo(abc.ABC):
+    """A handle on a photo, cheap to copy into a data worker. Equal keys mean the same photo."""
+
+    key: int | str  # The COCO image id where there is one, else the photo's path or name.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Photo) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @abc.abstractmethod
+    def read(self) -> bytes:
+        """The encoded file."""
+
+    @property
+    def name(self) -> str:
+        """What messages call this photo."""
+        return f"photo {self.key}"
+
+    def load(self) -> Image.Image:
+        """The upright RGB pixels."""
+        return images.decode(self.read(), self.name)
+
+    def size(self) -> Size:
+        """The upright size, without decoding."""
+        return images.upright_size(self.read(), self.name)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    """One query on one photo."""
+
+    photo: Photo
+    query: Words
+    box: Box | None  # In the upright photo's pixels; None when nothing fits.
+    split: str
+    # The rest describes a pair: a true query and its one-word counterfactual, a record each.
+    # The first counterpart is the other record's query; a true query may list more negatives.
+    counterparts: tuple[Words, ...] = ()
+    attribute_index: int | None = None  # Of the edited word, in `query`.
+    attribute_type: AttributeType | None = None
+    category_id: int | None = None
+    origin: str = dataclasses.field(default="", compare=False)  # File and record, for messages.
+
+    @property
+    def is_counterfactual(self) -> bool:
+        """Whether nothing in the photo fits the query."""
+        return self.box is None
+
+
+def by_photo(records: Iterable[Record]) -> dict[Photo, list[Record]]:
+    """Groups records by photo, keeping their order."""
+    groups: dict[Photo, list[Record]] = {}
+    for record in records:
+        groups.setdefault(record.photo, []).append(record)
+    return groups

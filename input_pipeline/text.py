@@ -1,0 +1,54 @@
+"""Queries as lists of plain words. Training and prediction split them the same way."""
+
+import re
+import sys
+import unicodedata
+
+from input_pipeline.errors import InputError
+
+Words = tuple[str, ...]
+
+MAX_QUERY_CHARACTERS = 2000
+
+_WORD = re.compile(r"[^\W_]+")
+_APOSTROPHES = re.compile("['`\u2019]")
+# Compounds that people type as one word count too, but not "bright", "upright" or "leftover".
+_SIDE = re.compile(
+    r"(top|bottom|upper|lower|far|front|back|mid|middle|center|on|the|to)?(left|right)"
+    r"(most|hand|side|ish|er|est|ward|wards|top|bottom|corner)?"
+)
+
+
+def split_words(text: str) -> Words:
+    """Lower-case words without accents or punctuation; "Man's T-shirt" gives mans, t, shirt."""
+    text = _APOSTROPHES.sub("", text)
+    if not text.isascii():
+        letters = unicodedata.normalize("NFKD", text)
+        text = "".join(c for c in letters if unicodedata.category(c) not in ("Mn", "Cf"))
+    # Interned, because a data set repeats a few thousand words millions of times.
+    return tuple(map(sys.intern, _WORD.findall(text.casefold())))
+
+
+def parse_query(text: str, origin: str) -> Words:
+    """Splits a user's query, refusing one that is empty or past the limit."""
+    if len(text) > MAX_QUERY_CHARACTERS:
+        raise InputError(
+            f"{origin}: the query has {len(text)} characters; the limit is {MAX_QUERY_CHARACTERS}."
+        )
+    words = split_words(text)
+    if not words:
+        raise InputError(f"{origin}: the query {text!r} is empty; it needs at least one word.")
+    return words
+
+
+def mirror_words(words: Words) -> Words:
+    """Swaps left and right, so that a query stays true of the mirrored photo."""
+    return tuple(map(_mirror_word, words))
+
+
+def _mirror_word(word: str) -> str:
+    match = _SIDE.fullmatch(word)
+    if not match:
+        return word
+    other = "right" if match[2] == "left" else "left"
+    return word[: match.start(2)] + other + word[match.end(2) :]

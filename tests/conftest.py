@@ -1,0 +1,28 @@
+import os
+import pathlib
+
+import hypothesis
+import pytest
+
+os.environ["NO_GCE_CHECK"] = "true"  # TFDS would otherwise look for Google Cloud.
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=50,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Samples of RefCOCO, which can't be shipped: the photos keep their owners' licences."""
+    folder = pathlib.Path(os.environ.get("CREC_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs the RefCOCO samples; set CREC_TEST_DATA to their folder")
+    return folder
