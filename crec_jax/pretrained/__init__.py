@@ -1,0 +1,1 @@
+"""Public pretrained models, run in JAX from their published weights."""

@@ -1,0 +1,86 @@
+"""Reading a Hugging Face checkpoint, by hub name or from a folder, without PyTorch."""
+
+import functools
+import hashlib
+import json
+import pathlib
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import safetensors
+
+from input_pipeline.errors import InputError
+
+Params = dict[str, Any]
+
+WEIGHTS = "model.safetensors"
+
+
+class Checkpoint:
+    """A model's config and weights. Tensors are read on demand, in Linen's layout."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        """`name` is a folder or a hub name; `revision` pins the latter to a commit."""
+        self.name = name
+        self._is_local = pathlib.Path(name).is_dir()
+        self.folder = pathlib.Path(name) if self._is_local else _download(name, revision)
+        try:
+            self.config: dict[str, Any] = json.loads((self.folder / "config.json").read_bytes())
+            self._file = safetensors.safe_open(self.folder / WEIGHTS, framework="numpy")
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"Can't read the model {name}: {error}. Expected config.json and {WEIGHTS} "
+                f"in {self.folder}, as `save_pretrained` writes them."
+            ) from error
+        self._keys = frozenset(self._file.keys())
+
+    @functools.cached_property
+    def revision(self) -> str:
+        """What identifies these weights: the hub's commit, or a folder's SHA-256."""
+        if not self._is_local:
+            return self.folder.name
+        with (self.folder / WEIGHTS).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def expect(self, model_type: str) -> None:
+        """Refuses a checkpoint of another architecture."""
+        if (found := self.config.get("model_type")) != model_type:
+            raise InputError(f"{self.name} is a {found!r} model; expected a {model_type!r} one.")
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._keys
+
+    def tensor(self, key: str) -> np.ndarray:
+        """One tensor as stored, in float32."""
+        if key not in self:
+            raise InputError(f"{self.name} has no weight {key!r}; is it the right kind of model?")
+        return self._file.get_tensor(key).astype(np.float32, copy=False)
+
+    def dense(self, prefix: str) -> Params:
+        """A `torch.nn.Linear` as the parameters of `nn.Dense`."""
+        params = {"kernel": self.tensor(f"{prefix}.weight").T}
+        if f"{prefix}.bias" in self:
+            params["bias"] = self.tensor(f"{prefix}.bias")
+        return params
+
+    def norm(self, prefix: str) -> Params:
+        """A `torch.nn.LayerNorm` as the parameters of `nn.LayerNorm`."""
+        # The original BERT checkpoints keep TensorFlow's names.
+        scale, bias = ("gamma", "beta") if f"{prefix}.gamma" in self else ("weight", "bias")
+        return {"scale": self.tensor(f"{prefix}.{scale}"), "bias": self.tensor(f"{prefix}.{bias}")}
+
+
+def _download(name: str, revision: str | None) -> pathlib.Path:
+    try:
+        return pathlib.Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=[WEIGHTS, "*.json", "*.txt", "*.model"]
+            )
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Can't get the model {name!r}: it is not a folder, and the Hugging Face hub said: "
+            f"{str(error).splitlines()[0]} Check the name and the connection, or download the "
+            "model elsewhere and give its folder."
+        ) from error

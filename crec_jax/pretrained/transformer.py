@@ -1,0 +1,122 @@
+"""The one transformer block under every pretrained model."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from crec_jax.pretrained.hub import Checkpoint, Params
+
+# By the names that Hugging Face configs give as `hidden_act`.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """The sizes and conventions of a stack of blocks."""
+
+    num_layers: int
+    width: int
+    num_heads: int
+    mlp_width: int
+    activation: str
+    epsilon: float
+    norm_first: bool = True  # BERT normalises after each residual sum instead.
+
+
+class Layout(NamedTuple):
+    """Where a checkpoint keeps each part of a block, below the block's own prefix."""
+
+    query: str = "self_attn.q_proj"
+    key: str = "self_attn.k_proj"
+    value: str = "self_attn.v_proj"
+    out: str = "self_attn.out_proj"
+    up: str = "mlp.fc1"
+    down: str = "mlp.fc2"
+    attention_norm: str = "layer_norm1"
+    mlp_norm: str = "layer_norm2"
+
+
+CLIP_LAYOUT = Layout()
+
+
+def attend(
+    query: Float[Array, "B S C"],
+    key: Float[Array, "B T C"],
+    value: Float[Array, "B T C"],
+    num_heads: int,
+    mask: Bool[Array, "#B #S T"] | None = None,
+) -> Float[Array, "B S C"]:
+    """Multi-head attention. `mask` is true where a position may look."""
+
+    def heads(x: Array) -> Array:
+        return x.reshape(*x.shape[:2], num_heads, -1).swapaxes(1, 2)
+
+    q, k, v = heads(query), heads(key), heads(value)
+    logits = (q * q.shape[-1] ** -0.5) @ k.swapaxes(-1, -2)
+    if mask is not None:
+        logits = jnp.where(mask[:, None], logits, -1e9)
+    return (jax.nn.softmax(logits) @ v).swapaxes(1, 2).reshape(query.shape)
+
+
+class Block(nn.Module):
+    """Self-attention, then an MLP."""
+
+    shape: Shape
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "B T C"], mask: Bool[Array, "#B #T T"] | None = None
+    ) -> Float[Array, "B T C"]:
+        shape = self.shape
+
+        def attention(x: Array) -> Array:
+            q, k, v = (nn.Dense(shape.width, name=name)(x) for name in ("query", "key", "value"))
+            return nn.Dense(shape.width, name="out")(attend(q, k, v, shape.num_heads, mask))
+
+        def mlp(x: Array) -> Array:
+            hidden = ACTIVATIONS[shape.activation](nn.Dense(shape.mlp_width, name="up")(x))
+            return nn.Dense(shape.width, name="down")(hidden)
+
+        for name, layer in (("attention_norm", attention), ("mlp_norm", mlp)):
+            norm = nn.LayerNorm(shape.epsilon, name=name)
+            x = x + layer(norm(x)) if shape.norm_first else norm(x + layer(x))
+        return x
+
+
+class Encoder(nn.Module):
+    """A stack of blocks."""
+
+    shape: Shape
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "B T C"], mask: Bool[Array, "#B #T T"] | None = None
+    ) -> Float[Array, "B T C"]:
+        for index in range(self.shape.num_layers):
+            x = Block(self.shape, name=f"block{index}")(x, mask)
+        return x
+
+
+def read_encoder(
+    checkpoint: Checkpoint, prefix: str, num_layers: int, layout: Layout = CLIP_LAYOUT
+) -> Params:
+    """The parameters of an `Encoder` whose blocks are stored as `prefix`.0, `prefix`.1, ..."""
+    return {
+        f"block{index}": {
+            name: (checkpoint.norm if name.endswith("norm") else checkpoint.dense)(
+                f"{prefix}.{index}.{key}"
+            )
+            for name, key in layout._asdict().items()
+        }
+        for index in range(num_layers)
+    }
