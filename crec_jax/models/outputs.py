@@ -23,6 +23,8 @@ class Outputs(NamedTuple):
     fusion: Float[Array, "P Q C"]  # F_f of Eq. 8, pooled and projected.
     text: Float[Array, "P Q C"]  # F_T of Eq. 8.
     attention: Float[Array, "P Q N"]  # Where the query looks; sums to 1.
+    # The area behind each of the N answers, where that isn't its box: a grid's cells.
+    regions: Float[Array, "P Q N 4"] | None = None
 
 
 def weigh_words(

@@ -1,0 +1,76 @@
+"""A model family: what differs between the paper's network and the `photos` head.
+
+The loader, the step, the losses, the metrics and the workdir are the same for both.
+"""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
+
+import flax.linen as nn
+from etils import epath
+from jaxtyping import Array, Bool, Float
+from ml_collections import ConfigDict
+
+from crec_jax.models.outputs import Outputs
+from input_pipeline.errors import InputError
+from input_pipeline.featurizer import Featurizer
+from input_pipeline.records import Photo, Record
+from input_pipeline.text import Words
+
+Variables = dict[str, Any]  # Flax collections: "params", and "batch_stats" where there are any.
+
+# The name of the pmap axis, for statistics that a model takes across devices in training.
+DEVICE_AXIS = "devices"
+
+
+class Family(Protocol):
+    """A model with the code that feeds it."""
+
+    @property
+    def model(self) -> nn.Module:
+        """A module with three methods, each taking `train` last.
+
+        `encode_photos(photo)` gives arrays whose first axis is P. `answer(features, query)` gives
+        `Outputs` for P x Q queries. `embed_queries(query)` gives `Outputs.text` alone, for any
+        leading axes.
+        """
+
+    @property
+    def featurizer(self) -> Featurizer:
+        """Turns photos and queries into the model's arrays."""
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """Paths in "params", such as "backbone/trunk", that training leaves alone."""
+
+    @classmethod
+    def create(cls, config: ConfigDict, records: Sequence[Record], parent: Self | None) -> Self:
+        """For a new run on these training records. `parent` is the family of `init_from`."""
+
+    @classmethod
+    def load(cls, config: ConfigDict, directory: epath.Path) -> Self:
+        """For an existing workdir."""
+
+    def save(self, directory: epath.Path) -> None:
+        """Writes what `load` needs, beside the config."""
+
+    def prepare(self, photos: Sequence[Photo], queries: Sequence[Words]) -> None:
+        """Fills whatever caches the featurizer reads for these photos and queries."""
+
+    def load_pretrained(self, variables: Variables) -> Variables:
+        """Puts published weights into freshly initialised variables."""
+
+    def localization_loss(
+        self, outputs: Outputs, box: Float[Array, "P Q 4"], has_box: Bool[Array, "P Q"]
+    ) -> tuple[Float[Array, "P Q"], Float[Array, "P Q"]]:
+        """L_loc for each query: its sum, and what it adds to the global batch's divisor."""
+
+
+def family_class(config: ConfigDict) -> type[Family]:
+    """The class that `config.family` names. Imported late, since each has its own libraries."""
+    if config.family == "grid":
+        return importlib.import_module("crec_jax.grid").GridFamily
+    if config.family == "photos":
+        return importlib.import_module("crec_jax.photos.family").PhotosFamily
+    raise InputError(f"config.family is {config.family!r}; expected 'grid' or 'photos'.")

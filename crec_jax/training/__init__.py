@@ -1,0 +1,1 @@
+"""Losses, optimizer, the pmapped step, checkpoints and the training loop."""

@@ -1,0 +1,30 @@
+"""Writing a file so that a reader, or a crash, sees all of it or none."""
+
+import os
+import pathlib
+
+from etils import epath
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    """Whether the path names an object in a bucket."""
+    return "://" in os.fspath(path)
+
+
+def write_atomically(path: str | os.PathLike[str], data: str | bytes) -> None:
+    """Replaces a file's content, making its folder if need be. Text is written as UTF-8."""
+    content = data.encode() if isinstance(data, str) else data
+    if is_remote(path):  # A bucket has no rename, and needs none: an upload appears whole.
+        epath.Path(path).write_bytes(content)
+        return
+    target = pathlib.Path(path).expanduser()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
