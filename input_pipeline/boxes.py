@@ -15,12 +15,20 @@ Size = tuple[int, int]  # Width, height.
 
 # How far a box may pass its photo's edge, in pixels, and still count as rounding.
 ROUNDING = 2.0
+# Corners are read to this precision, so that a box is the same in whichever convention it came.
+DECIMALS = 6
 
 
 def from_xywh(values: Sequence[float]) -> Box:
     """Converts COCO's left, top, width, height."""
     x, y, width, height = values
-    return (x, y, x + width, y + height)
+    return from_corners((x, y, x + width, y + height))
+
+
+def from_corners(values: Sequence[float]) -> Box:
+    """Makes a box of x1, y1, x2, y2 as a file gives them."""
+    x1, y1, x2, y2 = (round(float(value), DECIMALS) for value in values)
+    return (x1, y1, x2, y2)
 
 
 def to_xywh(box: Box) -> Box:

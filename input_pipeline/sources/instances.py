@@ -1,0 +1,56 @@
+"""COCO's instances.json: every annotated object of every photo."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from etils import epath
+
+from input_pipeline.boxes import Box, Size
+from input_pipeline.sources import files
+from input_pipeline.sources.fields import Fields
+
+
+class Instance(NamedTuple):
+    """One object."""
+
+    id: int  # The annotation's id, which REFER calls `ann_id`.
+    box: Box  # COCO has a few boxes without area; they are kept.
+    category_id: int
+    category: str
+    is_crowd: bool
+
+
+class PhotoInstances(NamedTuple):
+    """What COCO knows of one photo."""
+
+    size: Size
+    objects: list[Instance]
+
+
+def read_instances(path: str | os.PathLike[str]) -> dict[int, PhotoInstances]:
+    """Maps each image id to the photo's size and objects."""
+    file = Fields(files.read_json(epath.Path(path)), os.fspath(path))
+    categories = {row.integer("id"): row.text("name") for row in _rows(file, "categories")}
+    photos = {
+        row.integer("id"): PhotoInstances((row.integer("width"), row.integer("height")), [])
+        for row in _rows(file, "images")
+    }
+    for row in _rows(file, "annotations"):
+        image_id, category_id = row.integer("image_id"), row.integer("category_id")
+        if image_id not in photos:
+            raise row.wrong("image_id", "the id of one of the file's images")
+        if category_id not in categories:
+            raise row.wrong("category_id", "the id of one of the file's categories")
+        is_crowd = bool(row.optional_integer("iscrowd", range(2)))
+        photos[image_id].objects.append(
+            Instance(
+                row.integer("id"), row.coco_box(), category_id, categories[category_id], is_crowd
+            )
+        )
+    return photos
+
+
+def _rows(file: Fields, name: str) -> Iterator[Fields]:
+    for index, values in enumerate(file.items(name)):
+        yield Fields(values, f"{file.origin}, {name}[{index}]")

@@ -1,0 +1,121 @@
+"""The JSON of SimREC, `{split: [row]}`, and C-RefCOCO's extension of it to pairs."""
+
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from input_pipeline import boxes, text
+from input_pipeline.errors import InputError
+from input_pipeline.records import AttributeType, Photo, Record
+from input_pipeline.sources.fields import Fields
+from input_pipeline.sources.photos import NamedPhoto, PhotoFinder
+from input_pipeline.text import Words
+
+_PAIR_FIELDS = frozenset({"query", "neg", "cf_id"})
+_ATTRIBUTE_IDS = range(min(AttributeType), max(AttributeType) + 1)
+
+
+def read(splits: dict[str, Any], path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
+    """The records of a parsed file: one per sentence of a plain row, one per row of a pair."""
+    file = Fields(splits, str(path))
+    for split in splits:
+        for index, values in enumerate(file.items(split)):
+            row = Fields(values, f"{file.origin}, {split}[{index}]")
+            if _PAIR_FIELDS.isdisjoint(values):
+                yield from _read_sentences(row, split, photos)
+            else:
+                yield _read_pair_row(row, split, photos)
+
+
+def pair_row(record: Record, true_query: Words) -> dict[str, Any]:
+    """The C-RefCOCO row that reads back as `record`; its split is the list that it goes into."""
+    row: dict[str, Any] = {}
+    photo = record.photo
+    if isinstance(photo.key, int):
+        row["iid"] = photo.key
+    if isinstance(photo, NamedPhoto) and photo.written:
+        row["image"] = photo.written
+    elif isinstance(photo.key, str):
+        row["image"] = photo.key
+    box = (0, 0, 0, 0) if record.box is None else boxes.to_xywh(record.box)
+    row["bbox"] = [round(value, boxes.DECIMALS) for value in box]
+    if record.category_id is not None:
+        row["cat_id"] = record.category_id
+    row["refs"] = [" ".join(true_query)]
+    row["query"] = list(record.query)
+    if record.counterparts:
+        row["neg"] = list(record.counterparts[0])
+    if record.counterparts[1:]:
+        row["negs"] = [list(words) for words in record.counterparts[1:]]
+    if record.attribute_index is not None:
+        row["atts"] = [record.query[record.attribute_index]]
+        row["att_pos"] = record.attribute_index
+    if record.attribute_type is not None:
+        row["att_id"] = int(record.attribute_type)
+    row["cf_id"] = int(record.is_counterfactual)
+    return row
+
+
+def _read_sentences(row: Fields, split: str, photos: PhotoFinder) -> Iterator[Record]:
+    photo = _photo(row, photos)
+    box = boxes.check_area(row.coco_box(), row.origin)
+    category_id = row.optional_integer("cat_id")
+    sentences = [row["refs"]] if isinstance(row["refs"], str) else row.items("refs")
+    if not sentences:
+        raise row.wrong("refs", "at least one sentence")
+    for sentence in sentences:
+        query = _query(sentence, f"{row.origin}, refs")
+        yield Record(photo, query, box, split, category_id=category_id, origin=row.origin)
+
+
+def _read_pair_row(row: Fields, split: str, photos: PhotoFinder) -> Record:
+    is_counterfactual = row.integer("cf_id", range(2))
+    query = _query(row["query"], row.origin)
+    others = [row["neg"]] if "neg" in row else []
+    others += row.items("negs") if "negs" in row else []
+    counterparts = tuple(_query(other, f"{row.origin}, neg") for other in others)
+    type_id = row.optional_integer("att_id", _ATTRIBUTE_IDS)
+    return Record(
+        photo=_photo(row, photos),
+        query=query,
+        box=None if is_counterfactual else boxes.check_area(row.coco_box(), row.origin),
+        split=split,
+        counterparts=counterparts,
+        attribute_index=_attribute_index(row, query, counterparts) if "att_pos" in row else None,
+        attribute_type=None if type_id is None else AttributeType(type_id),
+        category_id=row.optional_integer("cat_id"),
+        origin=row.origin,
+    )
+
+
+def _photo(row: Fields, photos: PhotoFinder) -> Photo:
+    if "image" in row:
+        return photos.by_path(row.text("image"), row.origin)
+    return photos.by_id(row.integer("iid"))
+
+
+def _query(value: Any, origin: str) -> Words:
+    if isinstance(value, list) and all(isinstance(word, str) for word in value):
+        value = " ".join(value)
+    if not isinstance(value, str):
+        raise InputError(
+            f"{origin}: the query is {reprlib.repr(value)}; expected text or a list of words."
+        )
+    return text.parse_query(value, origin)
+
+
+def _attribute_index(row: Fields, query: Words, counterparts: tuple[Words, ...]) -> int | None:
+    """Moves `att_pos` from the file's tokens to our words, which differ around punctuation."""
+    tokens = row["query"].split() if isinstance(row["query"], str) else row["query"]
+    position = row.integer("att_pos", range(len(tokens)))
+    if tuple(tokens) == query:
+        return position
+    end = len(text.split_words(" ".join(tokens[: position + 1])))
+    span = range(end - len(text.split_words(tokens[position])), end)
+    if not span:  # The paper's generator sometimes puts punctuation in the word's place.
+        return None
+    other = counterparts[0] if counterparts else ()
+    # Of a token such as "light-blue", the part that was edited.
+    return next((i for i in span if query[i : i + 1] != other[i : i + 1]), span[0])
