@@ -24,9 +24,13 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
     """The bytes of a photo on disk or in a bucket."""
     file = epath.Path(path)
     try:
-        if (length := file.stat().length) > MAX_FILE_BYTES:
-            raise InputError(f"{file} has {length:,} bytes; the limit is {MAX_FILE_BYTES:,}.")
-        return file.read_bytes()
+        with file.open("rb") as stream:
+            # epath's stat() fails when the file's owner has no name, as is usual in containers.
+            stream.seek(0, os.SEEK_END)
+            if (length := stream.tell()) > MAX_FILE_BYTES:
+                raise InputError(f"{file} has {length:,} bytes; the limit is {MAX_FILE_BYTES:,}.")
+            stream.seek(0)
+            return stream.read()
     except OSError as error:
         raise InputError(f"Can't read the photo {file}: {error.strerror or error}.") from error
 
@@ -42,6 +46,7 @@ def upright_size(data: bytes, name: str) -> Size:
     with _naming(name):
         image = _open(data, name)
         is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+    is_turned &= image.format != "TIFF"  # Pillow gives a TIFF's size upright already.
     return (image.height, image.width) if is_turned else image.size
 
 
@@ -79,9 +84,11 @@ def letterbox(
 def _naming(name: str) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{name} is not an image in a known format, such as JPEG.") from error
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Can't decode {name}: {error}") from error
 
 

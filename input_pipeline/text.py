@@ -11,7 +11,9 @@ Words = tuple[str, ...]
 MAX_QUERY_CHARACTERS = 2000
 
 _WORD = re.compile(r"[^\W_]+")
-_APOSTROPHES = re.compile("['`\u2019]")
+_MARK = "['`\u00b4\u2018\u2019\u02bc\uff07]"
+# With the spaces that a tokenizer puts around a possessive: RefCOCOg has "dog ' s paw".
+_APOSTROPHES = re.compile(rf" {_MARK} ?(?=[sS]\b(?!{_MARK}))|{_MARK}")
 # Compounds that people type as one word count too, but not "bright", "upright" or "leftover".
 _SIDE = re.compile(
     r"(top|bottom|upper|lower|far|front|back|mid|middle|center|on|the|to)?(left|right)"

@@ -44,7 +44,8 @@ class Fields:
         if type(value) is int and value in allowed:
             return value
         with contextlib.suppress(TypeError, ValueError, OverflowError):
-            if float(value) == int(value) and int(value) in allowed:
+            is_number = not isinstance(value, bool) or allowed == range(2)
+            if is_number and float(value) == int(value) and int(value) in allowed:
                 return int(value)
         limit = f" to {allowed[-1]}" if allowed.stop < 2**63 else ""
         raise self.wrong(name, f"a whole number from {allowed.start}{limit}")

@@ -1,6 +1,7 @@
 """Reading annotation files, within a size limit and with errors that name the file."""
 
 import json
+import os
 from typing import Any
 
 from etils import epath
@@ -13,12 +14,15 @@ MAX_FILE_BYTES = 1_000_000_000  # COCO's largest instances file has about 470 MB
 def read_bytes(path: epath.Path) -> bytes:
     """The content of a file on disk or in a bucket."""
     try:
-        if (length := path.stat().length) > MAX_FILE_BYTES:
-            raise InputError(
-                f"{path} has {length:,} bytes; the limit is {MAX_FILE_BYTES:,}. "
-                "Split it into several files."
-            )
-        return path.read_bytes()
+        with path.open("rb") as stream:
+            stream.seek(0, os.SEEK_END)  # Not stat(): see images.read_file.
+            if (length := stream.tell()) > MAX_FILE_BYTES:
+                raise InputError(
+                    f"{path} has {length:,} bytes; the limit is {MAX_FILE_BYTES:,}. "
+                    "Split it into several files."
+                )
+            stream.seek(0)
+            return stream.read()
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror or error}.") from error
 

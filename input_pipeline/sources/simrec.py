@@ -11,6 +11,7 @@ from input_pipeline.errors import InputError
 from input_pipeline.records import AttributeType, Photo, Record
 from input_pipeline.sources.fields import Fields
 from input_pipeline.sources.photos import NamedPhoto, PhotoFinder
+from input_pipeline.sources.splits import split_name
 from input_pipeline.text import Words
 
 _PAIR_FIELDS = frozenset({"query", "neg", "cf_id"})
@@ -20,9 +21,10 @@ _ATTRIBUTE_IDS = range(min(AttributeType), max(AttributeType) + 1)
 def read(splits: dict[str, Any], path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
     """The records of a parsed file: one per sentence of a plain row, one per row of a pair."""
     file = Fields(splits, str(path))
-    for split in splits:
-        for index, values in enumerate(file.items(split)):
-            row = Fields(values, f"{file.origin}, {split}[{index}]")
+    for name in splits:
+        split = split_name(name)
+        for index, values in enumerate(file.items(name)):
+            row = Fields(values, f"{file.origin}, {name}[{index}]")
             if _PAIR_FIELDS.isdisjoint(values):
                 yield from _read_sentences(row, split, photos)
             else:

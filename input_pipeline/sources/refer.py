@@ -1,0 +1,79 @@
+"""REFER's pickles and gRefCOCO's JSON: lists of references into an instances.json beside them."""
+
+import io
+import logging
+import pickle
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from etils import epath
+
+from input_pipeline import boxes, text
+from input_pipeline.errors import InputError
+from input_pipeline.records import Record
+from input_pipeline.sources import files
+from input_pipeline.sources.fields import Fields
+from input_pipeline.sources.instances import read_instances
+from input_pipeline.sources.photos import PhotoFinder
+from input_pipeline.sources.splits import split_name
+
+logger = logging.getLogger(__name__)
+
+_NO_TARGET = -1
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """A pickle can only run code through a class or function, and REFER's name none."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and no code is run from data")
+
+
+def unpickle(path: epath.Path) -> Any:
+    """The plain lists and dicts of a Python 2 or 3 pickle."""
+    stream = io.BytesIO(files.read_bytes(path))
+    try:
+        return _PlainUnpickler(stream, encoding="utf-8", errors="replace").load()
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise InputError(
+            f"{path} is not a REFER pickle of plain lists and dicts: {error}."
+        ) from error
+
+
+def read(references: Any, path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
+    """One record per sentence. Those with several targets, or no words, are left out."""
+    if not isinstance(references, list):
+        raise InputError(f"{path} holds a {type(references).__name__}; expected a list of refs.")
+    instances_path = path.parent / "instances.json"
+    if not instances_path.exists():
+        raise InputError(f"{path} takes its boxes from {instances_path}, which is missing.")
+    instances = read_instances(instances_path)
+    with_several_targets = without_words = 0
+    for index, values in enumerate(references):
+        row = Fields(values, f"{path}, ref [{index}]")
+        targets = row["ann_id"] if isinstance(row["ann_id"], list) else [row["ann_id"]]
+        sentences = [Fields(sentence, row.origin) for sentence in row.items("sentences")]
+        if len(targets) > 1:
+            with_several_targets += len(sentences)
+            continue
+        image_id, split = row.integer("image_id"), split_name(row.text("split"))
+        box = category_id = None
+        if targets != [_NO_TARGET]:
+            objects = instances[image_id].objects if image_id in instances else []
+            target = next((item for item in objects if item.id in targets), None)
+            if target is None:
+                raise row.wrong("ann_id", f"an object of image {image_id} in {instances_path}")
+            box, category_id = boxes.check_area(target.box, row.origin), target.category_id
+        for sentence in sentences:
+            if not isinstance(sentence["sent"], str):
+                raise sentence.wrong("sent", "text")
+            if not text.split_words(sentence["sent"]):
+                without_words += 1
+                continue
+            query = text.parse_query(sentence["sent"], row.origin)
+            photo = photos.by_id(image_id)
+            yield Record(photo, query, box, split, category_id=category_id, origin=row.origin)
+    if with_several_targets:
+        logger.warning("%s: left out %d queries with several targets.", path, with_several_targets)
+    if without_words:
+        logger.warning("%s: left out %d queries without a word.", path, without_words)

@@ -1,0 +1,175 @@
+import io
+import pwd
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from input_pipeline import images
+from input_pipeline.errors import InputError
+
+RGB = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
+GREY = RGB[..., 0]
+GREY_RGB = np.stack([GREY] * 3, -1)
+
+
+def encode(image, kind="PNG", **options):
+    stream = io.BytesIO()
+    image.save(stream, kind, **options)
+    return stream.getvalue()
+
+
+def palette_image():
+    image = Image.frombytes("P", (10, 6), bytes(range(60)))
+    image.putpalette(RGB.tobytes())
+    return image
+
+
+TWINS = {
+    "grey": (Image.fromarray(GREY), "PNG", GREY_RGB),
+    "grey and alpha": (Image.fromarray(GREY).convert("LA"), "PNG", GREY_RGB),
+    "palette": (palette_image(), "GIF", RGB),
+    "RGBA": (Image.fromarray(RGB).convert("RGBA"), "PNG", RGB),
+    "CMYK": (
+        Image.frombytes("CMYK", (10, 6), np.dstack([255 - RGB, 0 * GREY]).tobytes()),
+        "TIFF",
+        RGB,
+    ),
+    "16-bit": (Image.fromarray(GREY.astype(np.uint16) * 257), "PNG", GREY_RGB),
+    "16-bit big-endian": (
+        Image.fromarray((GREY.astype(np.uint16) * 257).astype(">u2")),
+        "TIFF",
+        GREY_RGB,
+    ),
+    "float": (Image.fromarray(GREY.astype(np.float32) / 255), "TIFF", GREY_RGB),
+    "transparent": (Image.new("RGBA", (10, 6)), "PNG", np.full_like(RGB, 255)),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_every_mode_gives_its_rgb_twin(name):
+    image, kind, twin = TWINS[name]
+    np.testing.assert_array_equal(images.decode(encode(image, kind), name), twin)
+    np.testing.assert_array_equal(images.load_image(image), twin)
+
+
+def test_a_cmyk_jpeg_is_not_inverted():
+    data = encode(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG")
+    assert images.decode(data, "").getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=2)
+
+
+# What a camera stores for each EXIF orientation, given the upright picture.
+STORED = {
+    1: RGB,
+    2: RGB[:, ::-1],
+    3: RGB[::-1, ::-1],
+    4: RGB[::-1],
+    5: RGB.swapaxes(0, 1),
+    6: np.rot90(RGB),
+    7: RGB[::-1, ::-1].swapaxes(0, 1),
+    8: np.rot90(RGB, -1),
+}
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", STORED)
+def test_exif_orientation_gives_the_upright_photo(orientation, kind):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    options = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}
+    data = encode(Image.fromarray(STORED[orientation]), kind, exif=exif, **options.get(kind, {}))
+    assert images.upright_size(data, "") == (10, 6)
+    for image in (images.decode(data, ""), images.load_image(Image.open(io.BytesIO(data)))):
+        np.testing.assert_allclose(np.asarray(image, int), RGB, atol=4)
+
+
+@pytest.mark.parametrize(
+    ("array", "twin"),
+    [
+        (RGB, RGB),
+        (RGB / 255, RGB),
+        (RGB.astype(np.int64), RGB),
+        (RGB.astype(np.uint16) * 257, RGB),
+        (GREY[..., None], GREY_RGB),
+    ],
+)
+def test_arrays(array, twin):
+    np.testing.assert_array_equal(images.load_image(array), twin)
+
+
+@pytest.mark.parametrize(
+    ("array", "cause"),
+    [
+        (RGB.transpose(2, 0, 1), "channels last"),
+        (RGB[:0], "shape"),
+        (RGB.astype(float), "expected 0 to 1"),
+        (RGB * np.nan, "nan"),
+    ],
+)
+def test_a_doubtful_array_is_refused(array, cause):
+    with pytest.raises(InputError, match=cause):
+        images.load_image(array)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.9])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_truncated_photo_is_named(kind, share):
+    data = encode(Image.fromarray(np.tile(RGB, (2, 2, 1))), kind)
+    with pytest.raises(InputError, match="cut off"):
+        images.decode(data[: int(len(data) * share)], "cut off")
+
+
+def test_a_missing_photo_is_named(tmp_path):
+    for path in (tmp_path / "gone.jpg", tmp_path):
+        with pytest.raises(InputError, match=path.name):
+            images.load_image(path)
+
+
+def test_a_photo_is_read_when_its_owner_has_no_name(tmp_path, monkeypatch):
+    Image.fromarray(RGB).save(tmp_path / "a.png")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    np.testing.assert_array_equal(images.load_image(tmp_path / "a.png"), RGB)
+
+
+def test_postscript_is_not_run():
+    with pytest.raises(InputError, match="not an image in a known format"):
+        images.decode(encode(Image.fromarray(RGB), "EPS"), "a.eps")
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_limits(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match=r"^big is 13000 x 12000; it must have 1 to 150,000,000"):
+        images.decode(b"P6 13000 12000 255 ", "big")
+    with pytest.raises(InputError, match="huge"):
+        images.decode(b"P6 90000 90000 255 ", "huge")
+    monkeypatch.setattr(images, "MAX_FILE_BYTES", 3)
+    (tmp_path / "a.jpg").write_bytes(b"1234")
+    with pytest.raises(InputError, match="4 bytes; the limit is 3"):
+        images.load_image(tmp_path / "a.jpg")
+
+
+@given(
+    st.sampled_from([(640, 200), (200, 640), (333, 333), (80, 50)]),
+    st.floats(0.6, 1),
+    st.tuples(st.floats(0, 1), st.floats(0, 1)),
+    st.booleans(),
+)
+def test_a_box_stays_on_its_pixels_through_the_letterbox(size, scale, position, mirrored):
+    box = (size[0] // 10, size[1] // 5, size[0] // 2, size[1] * 3 // 4)
+    photo = Image.new("RGB", size)
+    photo.paste("red", box)
+    canvas, frame = images.letterbox(photo, 96, scale, position, mirrored)
+    rows, columns = np.nonzero((canvas[..., 0] > 127) & (canvas[..., 1] == 0))
+    seen = (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
+    assert frame.to_canvas(box) == pytest.approx(seen, abs=0.75)
+    assert frame.to_photo(frame.to_canvas(box)) == pytest.approx(box)
+
+
+def test_the_letterbox_centres_the_photo_on_grey():
+    canvas, frame = images.letterbox(Image.new("RGB", (640, 200)), 64)
+    assert frame.region == (0, 22, 64, 42)
+    assert canvas[:, 0, 0].tolist() == [127] * 22 + [0] * 20 + [127] * 22
+    assert images.letterbox(Image.new("RGB", (5000, 1)), 64)[1].region == (0, 32, 64, 33)
