@@ -1,0 +1,152 @@
+"""Words that keep an attribute's type and the sentence's grammar, and differ in meaning."""
+
+import collections
+import functools
+import itertools
+import random
+from collections.abc import Iterable
+
+from crec_jax.generation import lexicon
+from crec_jax.generation.attributes import Attribute, Scope
+from crec_jax.generation.edits import Edit, Expression
+from crec_jax.generation.lexicon import Entry
+from input_pipeline.records import AttributeType
+
+# Groups whose nouns make a whole subject: "person on left" can become "zebra on left".
+_SUBJECTS = frozenset(
+    ["person", "role", "animal", "vehicle", "food", "furniture", "tableware", "device", "belonging"]
+)
+_NEUTRAL_WORDS = frozenset(
+    "the a an on in at to of from far very most side corner hand row first second third last "  # noqa: SIM905
+    "us camera pic picture photo image screen is all way".split()
+)
+_NEUTRAL_GROUPS = ("horizontal", "vertical", "depth", "size", "wholeness", "focus")
+_GENDERED = frozenset(["he", "hes", "his", "him", "she", "shes", "her", "beard", "mustache"])
+_COMPLEMENTS = frozenset(["a", "an", "the", "his", "her", "up", "down", "over", "forward", "to"])
+_NEVER_EDITED = ("anything", "part")
+_DRAWS = 10  # Per attribute word, from its own group and again from the others.
+
+
+class Vocabulary:
+    """Draws replacements about as often as a split's true queries use them."""
+
+    def __init__(self, expressions: Iterable[Expression]) -> None:
+        self._counts = collections.Counter(
+            a.entry for e in expressions for a in e.attributes if a.entry is not None
+        )
+        self._pool = functools.cache(self._build_pool)
+
+    def replacements(
+        self, expression: Expression, attribute: Attribute, rng: random.Random
+    ) -> list[Entry]:
+        """A sample of the words that could contradict this one."""
+        if attribute.entry is None or not _is_editable(expression, attribute):
+            return []
+        drawn: list[Entry] = []
+        for foreign in (False, True) if _is_neutral(expression, attribute) else (False,):
+            pool, totals = self._pool(attribute.entry, foreign)
+            drawn += (
+                pool if len(pool) <= _DRAWS else rng.choices(pool, cum_weights=totals, k=_DRAWS)
+            )
+        return [e for e in dict.fromkeys(drawn) if _is_grammatical(expression, attribute, e)]
+
+    def _build_pool(self, old: Entry, foreign: bool) -> tuple[list[Entry], list[float]]:
+        groups = _SUBJECTS - {old.group.name} if foreign else {old.group.name}
+        pool = [
+            new
+            for new in lexicon.entries()
+            if new.group.name in groups
+            and _same_form(old, new)
+            and new.concept not in lexicon.overlapping(old.concept)
+            and (new.is_synonym or self._counts[new])
+            and "_" not in new.word
+        ]
+        # Flattened a little, so that rarer words get drawn for balancing to choose from.
+        weights = ((self._counts[new] + 0.2) ** 0.8 for new in pool)
+        return pool, list(itertools.accumulate(weights))
+
+
+def paraphrases(expression: Expression) -> list[Edit]:
+    """The one-word edits that keep the meaning: synonyms, and "blue" for "navy"."""
+    return [
+        Edit(attribute.index, new.word, attribute.type)
+        for attribute in expression.attributes
+        if attribute.entry is not None and _is_editable(expression, attribute)
+        for new in _synonyms(attribute.entry)
+        if _is_grammatical(expression, attribute, new)
+    ]
+
+
+@functools.cache
+def _synonyms(old: Entry) -> list[Entry]:
+    return [
+        new
+        for new in lexicon.entries()
+        if new is not old
+        and (new.concept, new.form) == (old.concept, old.form)
+        and new.is_synonym
+        and "_" not in new.word
+        # The narrower nouns are too loose for this: a goat is listed under sheep.
+        and (old.is_synonym or old.group.type == AttributeType.COLOR)
+    ]
+
+
+def _same_form(old: Entry, new: Entry) -> bool:
+    return old.form == new.form or {old.form, new.form} == {"plain", "uncountable"}
+
+
+def _is_editable(expression: Expression, attribute: Attribute) -> bool:
+    entry = attribute.entry
+    if entry is None or attribute.scope == Scope.HEDGED or attribute.in_compound:
+        return False
+    if "_" in entry.word and entry.concept != "orange_fruit":  # One word of a compound.
+        return False
+    if attribute.type == AttributeType.ABSOLUTE_LOCATION and attribute.scope != Scope.TARGET:
+        return False
+    if entry.group.name in ("posture", "action"):  # Not "walking a dog" or "sitting up".
+        after = "".join(expression.record.query[attribute.index + 1 : attribute.index + 2])
+        has_object = attribute.index > 0 and attribute.modifies is not None
+        return attribute.scope == Scope.TARGET and not (has_object or after in _COMPLEMENTS)
+    if attribute.type == AttributeType.RELATION:  # "Top of the sandwich" names a part.
+        return any(a.type == AttributeType.HEAD_NOUN for a in expression.attributes)
+    return entry.group.name not in _NEVER_EDITED
+
+
+def _is_neutral(expression: Expression, attribute: Attribute) -> bool:
+    """Whether this is a head noun, and the other words could be said of anything."""
+    if attribute.type != AttributeType.HEAD_NOUN or not attribute.entry:
+        return False
+    neutral = {
+        a.index for a in expression.attributes if a.entry and a.entry.group.name in _NEUTRAL_GROUPS
+    }
+    return attribute.entry.group.name in _SUBJECTS and all(
+        index == attribute.index or index in neutral or word in _NEUTRAL_WORDS
+        for index, word in enumerate(expression.record.query)
+    )
+
+
+def _is_grammatical(expression: Expression, attribute: Attribute, new: Entry) -> bool:
+    query, index = expression.record.query, attribute.index
+    before, after = query[index - 1] if index else "", "".join(query[index + 1 : index + 2])
+    if before in ("a", "an") and (before == "an") != (new.word[0] in "aeiou"):
+        return False
+    if new.form == "uncountable" and not {"a", "an"}.isdisjoint(query[:index]):
+        return False
+    if new.word in query or lexicon.lookup(f"{before}_{new.word}"):
+        return False
+    if new.word == "orange" and attribute.modifies is None and before != "in":
+        return False  # It would read as the fruit.
+    assert attribute.entry is not None
+    if new.concept == attribute.entry.concept and new.group.name != "horizontal":
+        return True
+    if new.group.name == "person" and not _GENDERED.isdisjoint(query):
+        return False
+    if (new.concept == "middle") != (attribute.entry.concept == "middle"):
+        # "Left zebra" can become "middle zebra", but not "on left", "far left" or "left side".
+        return before in ("", "the") and index <= 1 and attribute.modifies is not None
+    if new.group.name in ("length", "hairstyle"):  # Hair is long, and people are tall.
+        is_worn = attribute.modifies and attribute.modifies.group.name in ("part", "garment")
+        return new.concept not in (("tall", "bald") if is_worn else ("long",))
+    if "between" in (new.concept, attribute.entry.concept):
+        return False
+    return not (attribute.type == AttributeType.RELATION and before == "in" and after == "of")

@@ -1,0 +1,162 @@
+"""What the words of referring expressions mean. The entries are in lexicon.txt."""
+
+import collections
+import dataclasses
+import importlib.resources
+import itertools
+import re
+from collections.abc import Iterator
+
+from input_pipeline.records import AttributeType
+from input_pipeline.text import Words
+
+_PLURALS = {
+    "child": "children",
+    "foot": "feet",
+    "goose": "geese",
+    "knife": "knives",
+    "person": "people",
+    "scarf": "scarves",
+    "shelf": "shelves",
+    "tomato": "tomatoes",
+}
+_UNCOUNTABLE = re.compile(r"broc.*|luggage|clothing|cattle|meat|rice|bread|food|stuff|wine|hair")
+# Location words that fit only before a noun, or only after "in the".
+_SPECIAL_FORMS = {
+    **dict.fromkeys(["upper", "lower", "rear", "mid"], "attributive"),
+    **dict.fromkeys(["foreground", "background", "forefront"], "noun"),
+    **dict.fromkeys(["center", "centre"], "plain"),
+    **dict.fromkeys(["seated", "next"], "alone"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Words that can stand in each other's place, such as the colours."""
+
+    name: str
+    type: AttributeType  # HEAD_NOUN for every noun, wherever it stands.
+    slip: float  # Scales the prior of an object that was given another word of the group.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """One word, or a compound joined by underscores."""
+
+    word: str
+    concept: str  # The canonical word: "blue" for navy, "man" for guys.
+    group: Group
+    form: str  # Only words of one form are exchanged: plural, comparative and so on.
+    prior: float  # How often the concept is true of an object that nobody described.
+    is_synonym: bool  # False for a narrower, informal or misspelt word.
+
+    @property
+    def is_noun(self) -> bool:
+        """Whether the word names a thing."""
+        return self.group.type == AttributeType.HEAD_NOUN
+
+
+def lookup(word: str) -> Entry | None:
+    """The entry of a lower-case word, if there is one."""
+    return _ENTRIES.get(word)
+
+
+def canonical(word: str) -> str:
+    """The usual word for the same thing (navy gives blue); an unknown word gives itself."""
+    entry = lookup(word)
+    return entry.concept if entry else word
+
+
+def entries() -> list[Entry]:
+    """Every entry, in the file's order."""
+    return list(_ENTRIES.values())
+
+
+def entries_of(words: Words) -> list[Entry | None]:
+    """Each word's entry. A compound ("hot dog") has its entry on its last word alone."""
+    found = [lookup(word) for word in words]
+    for index, pair in enumerate(itertools.pairwise(words)):
+        if compound := lookup("_".join(pair)):
+            found[index : index + 2] = None, compound
+    return found
+
+
+def concept_of_category(name: str) -> str:
+    """The concept of an object category's name, such as COCO's "dining table"."""
+    name = "_".join(name.lower().split())
+    return "orange_fruit" if name == "orange" else canonical(name)
+
+
+def overlapping(concept: str) -> frozenset[str]:
+    """The concept with its hypernyms, its hyponyms and what is easily taken for it."""
+    return _OVERLAPS.get(concept) or frozenset([concept])
+
+
+def is_general(concept: str) -> bool:
+    """Whether the concept includes others, as "animal" does."""
+    return concept in _GENERAL
+
+
+def _forms(word: str, group: Group) -> Iterator[tuple[str, str]]:
+    """The word's spellings, each with its form."""
+    if group.type != AttributeType.HEAD_NOUN:
+        yield word, _SPECIAL_FORMS.get(word) or _degree(word, group)
+    elif _UNCOUNTABLE.fullmatch(word):
+        yield word, "uncountable"
+    elif re.search(r"[^su]s$", word):
+        yield word, "plural"
+    else:
+        yield word, "plain"
+        if word != "sheep":
+            yield _plural(word), "plural"
+
+
+def _degree(word: str, group: Group) -> str:
+    if group.name in ("color", "material") or group.type == AttributeType.RELATION:
+        return "plain"
+    if word.endswith(("est", "most")):
+        return "superlative"
+    return "comparative" if word.endswith("er") else "plain"
+
+
+def _plural(word: str) -> str:
+    if word in _PLURALS:
+        return _PLURALS[word]
+    if word.endswith("man") and word != "human":
+        return word[:-2] + "en"
+    if re.search(r"[^aeiou]y$", word):
+        return word[:-1] + "ies"
+    return word + ("es" if word.endswith(("s", "x", "ch", "sh")) else "s")
+
+
+def _read() -> tuple[dict[str, Entry], dict[str, frozenset[str]], frozenset[str]]:
+    text = importlib.resources.files(__package__).joinpath("lexicon.txt").read_text("utf-8")
+    lines = [line.split() for line in text.splitlines() if line and not line.startswith("#")]
+    found: dict[str, Entry] = {}
+    members = collections.defaultdict(list)
+    for first, *words in lines:
+        if first.startswith("["):
+            group = Group(first[1:], AttributeType[words[0]], float(words[1].rstrip("]")))
+        elif first not in "~>":
+            members["@" + group.name].append(words[0])
+            synonyms = list(itertools.takewhile("|".__ne__, words))
+            for word in filter("|".__ne__, words):
+                for spelling, form in _forms(word, group):
+                    # Of two meanings the later wins: "glasses" are worn, not drunk from.
+                    found[spelling] = Entry(
+                        spelling, words[0], group, form, float(first), word in synonyms
+                    )
+    found["oranges"] = dataclasses.replace(found["orange_fruits"], word="oranges")
+
+    overlaps = {entry.concept: {entry.concept} for entry in found.values()}
+    for first, *words in lines:
+        if first in "~>":
+            concepts = [concept for word in words for concept in members.get(word, [word])]
+            for a, b in itertools.product(concepts[:1] if first == ">" else concepts, concepts):
+                overlaps[a].add(b)
+                overlaps[b].add(a)
+    general = frozenset(words[0] for first, *words in lines if first == ">")
+    return found, {concept: frozenset(rest) for concept, rest in overlaps.items()}, general
+
+
+_ENTRIES, _OVERLAPS, _GENERAL = _read()

@@ -1,0 +1,97 @@
+"""What is known of a photo: its objects, and what its expressions say of each."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+from crec_jax.generation import lexicon
+from crec_jax.generation.attributes import Scope
+from crec_jax.generation.edits import Expression
+from input_pipeline import boxes
+from input_pipeline.boxes import Box, Size
+from input_pipeline.records import AttributeType
+from input_pipeline.sources.instances import PhotoInstances
+
+_SAME_OBJECT_IOU = 0.9
+
+
+@dataclasses.dataclass(eq=False)
+class SceneObject:
+    """An object of the photo."""
+
+    box: Box | None  # None for one that may be there, unannotated.
+    category: str  # A concept of the lexicon where there is one; empty if unknown.
+    weight: float = 1.0  # How likely it is to be there and be noticed; above 1 for a crowd.
+    # The concepts that expressions assert of it, by group, and all that they mention.
+    said: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    mentioned: set[str] = dataclasses.field(default_factory=set)
+
+
+class Scene:
+    """The objects of one photo."""
+
+    def __init__(self, expressions: Sequence[Expression], instances: PhotoInstances | None) -> None:
+        self.size: Size | None = instances.size if instances else None
+        self.objects = _annotated_objects(instances) if instances else []
+        self._targets: dict[Box | None, SceneObject] = {}
+        for expression in expressions:
+            self._listen(expression)
+        self.mentioned = {concept for o in self.objects for concept in o.mentioned}
+        self.categories = {o.category for o in self.objects}
+        # Without a list of objects, assume that each kind has one that nobody described.
+        self.objects += [
+            SceneObject(None, category, weight=0.5)
+            for category in sorted(self.categories)
+            if instances is None
+        ]
+        self._peers = collections.defaultdict(list)
+        for scene_object in self.objects:
+            self._peers[scene_object.category].append(scene_object)
+
+    def target(self, expression: Expression) -> SceneObject:
+        """The object that the expression refers to."""
+        return self._targets[expression.record.box]
+
+    def peers(self, scene_object: SceneObject) -> list[SceneObject]:
+        """The other objects of its category."""
+        return [o for o in self._peers[scene_object.category] if o is not scene_object]
+
+    def _listen(self, expression: Expression) -> None:
+        box = expression.record.box
+        if box not in self._targets:
+            self._targets[box] = self._find_or_add(box)
+        target = self._targets[box]
+        target.mentioned.update(map(lexicon.canonical, expression.record.query))
+        for attribute in expression.attributes:
+            if (entry := attribute.entry) is None:
+                continue
+            target.mentioned.add(entry.concept)
+            if attribute.scope == Scope.TARGET and not lexicon.is_general(entry.concept):
+                target.said.setdefault(entry.group.name, set()).add(entry.concept)
+            if attribute.type == AttributeType.HEAD_NOUN and not target.category:
+                is_person = entry.group.name in ("person", "role", "garment")
+                target.category = "person" if is_person else entry.concept
+
+    def _find_or_add(self, box: Box | None) -> SceneObject:
+        assert box is not None
+        if self.objects:
+            overlaps = boxes.iou(box, [o.box for o in self.objects])  # type: ignore[arg-type]
+            if overlaps.max() > _SAME_OBJECT_IOU:
+                found = self.objects[overlaps.argmax()]
+                found.weight = 1.0
+                return found
+        self.objects.append(SceneObject(box, category=""))
+        return self.objects[-1]
+
+
+def _annotated_objects(instances: PhotoInstances) -> list[SceneObject]:
+    objects = []
+    for instance in instances.objects:
+        _, _, width, height = boxes.to_xywh(instance.box)
+        share = width * height / (instances.size[0] * instances.size[1])
+        category = lexicon.concept_of_category(instance.category)
+        if instance.is_crowd:
+            objects.append(SceneObject(None, category, weight=3.0))
+        else:  # A speck in the distance is seldom what a reader would point at.
+            objects.append(SceneObject(instance.box, category, min(1.0, 0.2 + 40 * share)))
+    return objects

@@ -1,0 +1,33 @@
+"""The options of generation, with their defaults."""
+
+import dataclasses
+
+from input_pipeline.errors import InputError
+
+METHODS = ("verified", "paper")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Each field is the `generate` flag of the same name."""
+
+    method: str = "verified"
+    seed: int = 0
+    max_pairs: int | None = None  # Per expression; None gives one per attribute word.
+    negatives: int = 3  # Listed with each true query, its own pair's included.
+    hard_positives: float = 0.0  # The share of expressions that are also paraphrased.
+    max_risk: float = 0.15
+    bert: str = "google-bert/bert-base-uncased"
+
+    def __post_init__(self) -> None:
+        for name, is_valid, expected in (
+            ("method", self.method in METHODS, " or ".join(METHODS)),
+            ("max_pairs", self.max_pairs is None or self.max_pairs >= 1, "1 or more"),
+            ("negatives", self.negatives >= 1, "1 or more"),
+            ("hard_positives", 0 <= self.hard_positives <= 1, "a share from 0 to 1"),
+            ("hard_positives", self.method != "paper" or not self.hard_positives, "0 for paper"),
+            ("max_risk", 0 <= self.max_risk < 1, "at least 0 and below 1"),
+        ):
+            if not is_valid:
+                flag = name.replace("_", "-")
+                raise InputError(f"--{flag} is {getattr(self, name)}; expected {expected}.")

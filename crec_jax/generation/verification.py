@@ -1,0 +1,186 @@
+"""Estimates the risk that an edited query still fits something in its photo.
+
+The risk is the expected number of objects that fit. An object's chance is the product, over the
+query's attributes, of 1 where its expressions or its box confirm the attribute, nearly 0 where
+they contradict it, and the lexicon's prior where nothing is known.
+"""
+
+import math
+from collections.abc import Set
+
+from crec_jax.generation import lexicon
+from crec_jax.generation.attributes import Attribute, Scope
+from crec_jax.generation.edits import Expression
+from crec_jax.generation.lexicon import Entry
+from crec_jax.generation.scenes import Scene, SceneObject
+from input_pipeline.boxes import Box
+from input_pipeline.records import AttributeType
+
+# What is true of the target is often true of its neighbours: team shirts, a herd's colour.
+_SHARED_PRIOR = 0.45
+_CONFUSION = 0.5  # The chance that an overlapping concept is true too: a red thing is orange.
+# The axis and sign along which each direction grows.
+_DIRECTIONS = {"left": (0, -1), "right": (0, 1), "top": (1, -1), "bottom": (1, 1)}
+
+
+class Verifier:
+    """Weighs the replacements of one attribute word."""
+
+    def __init__(
+        self, scene: Scene, expression: Expression, attribute: Attribute, annotated: Set[str]
+    ) -> None:
+        """`annotated` holds the categories of which the scene lists every object."""
+        self._scene, self._attribute, self._annotated = scene, attribute, annotated
+        self._target = scene.target(expression)
+        self._kept = [
+            a
+            for a in expression.attributes
+            if a is not attribute and a.entry is not None and a.scope != Scope.HEDGED
+        ]
+        self._kinds = {self._target.category}
+        for kept in self._kept:
+            if kept.type == AttributeType.HEAD_NOUN and kept.entry:
+                is_worn = kept.entry.group.name in ("person", "role", "garment")
+                self._kinds |= {"person"} if is_worn else lexicon.overlapping(kept.entry.concept)
+        self._rest: dict[SceneObject, float] = {}
+
+    def risk(self, new: Entry) -> float:
+        """The expected number of objects that fit the query with `new` in the word's place."""
+        if new.is_noun and new.group.name not in ("person", "garment"):
+            return self._risk_of_thing(new)
+        if new.group.name == "person":
+            return self._risk_of_person(new)
+        return self._target_chance(new) + sum(
+            self._fits_rest(o) * self._chance(o, new, self._attribute, new.prior)
+            for o in self._scene.objects
+            if o is not self._target and (o.category in self._kinds or not o.category)
+        )
+
+    def _risk_of_thing(self, new: Entry) -> float:
+        """A thing is safe only if nothing like it is anywhere in the photo."""
+        scene, alike = self._scene, lexicon.overlapping(new.concept)
+        specific = {c for c in alike if not lexicon.is_general(c) or c == new.concept}
+        if not (specific.isdisjoint(scene.categories) and specific.isdisjoint(scene.mentioned)):
+            return 1.0
+        if new.group.name == "role":  # Only known by its gear, which may be out of the frame.
+            return new.prior * 0.3 * ("person" in scene.categories)
+        if new.concept in self._annotated:
+            return 0.0
+        # Nothing lists such things, so the risk is high among their kind: bread near a cake.
+        kin = {entry.group for c in scene.categories if (entry := lexicon.lookup(c))}
+        is_rare = new.group.name in ("animal", "vehicle")
+        return new.prior * (
+            0.3 if is_rare or new.group not in kin else 0.6 if new.prior < 0.4 else 1
+        )
+
+    def _risk_of_person(self, new: Entry) -> float:
+        people = [o for o in self._scene.objects if o.category in ("person", "")]
+        unlisted = 0.0 if "person" in self._annotated or people else new.prior * 0.3
+        if self._attribute.type != AttributeType.HEAD_NOUN:
+            others = (o for o in people if o is not self._target)
+            return unlisted + sum(o.weight * _stated_chance(o, new, new.prior) for o in others)
+        if self._target not in people and self._attribute.entry.group.name == "person":  # type: ignore[union-attr]
+            return 1.0  # A doll or a young animal, called "girl" or "baby".
+        return unlisted + sum(
+            self._fits_rest(o) * _stated_chance(o, new, new.prior) for o in people
+        )
+
+    def _target_chance(self, new: Entry) -> float:
+        """The chance that the new word is true of the target too."""
+        attribute, target = self._attribute, self._target
+        if attribute.type == AttributeType.ABSOLUTE_LOCATION:
+            return self._chance(target, new, attribute, new.prior)
+        if new.concept in target.mentioned:
+            return 1.0
+        if attribute.scope == Scope.NEIGHBOR:  # There may be a second, different neighbour.
+            return new.prior * max(new.group.slip, 0.6)
+        chance = _stated_chance(target, new, new.prior * new.group.slip)
+        if new.is_noun:  # A new hat must also have the old shirt's colour.
+            chance *= 0.3 ** sum(kept.modifies is attribute.entry for kept in self._kept)
+        elif attribute.modifies is None and attribute.type == AttributeType.COLOR:
+            chance *= 2  # "Man in black" may be said of his trousers.
+        return chance
+
+    def _fits_rest(self, scene_object: SceneObject) -> float:
+        """The chance that the object fits the words that stay."""
+        if scene_object is self._target:
+            return 1.0
+        if scene_object not in self._rest:
+            self._rest[scene_object] = scene_object.weight * math.prod(
+                self._chance(scene_object, a.entry, a, max(a.entry.prior, _SHARED_PRIOR))
+                for a in self._kept
+                if a.entry is not None
+            )
+        return self._rest[scene_object]
+
+    def _chance(
+        self, scene_object: SceneObject, entry: Entry, attribute: Attribute, prior: float
+    ) -> float:
+        """The chance that `entry`, in the attribute's place, is true of the object."""
+        if entry.concept in scene_object.mentioned:
+            return 1.0
+        if attribute.type == AttributeType.HEAD_NOUN and entry.group.name not in (
+            "person",
+            "garment",
+        ):
+            return 1.0  # Only objects of its kind are asked about.
+        if attribute.scope == Scope.NEIGHBOR or attribute.type == AttributeType.RELATION:
+            return prior
+        if attribute.type == AttributeType.ABSOLUTE_LOCATION:
+            return _located_chance(self._scene, scene_object, entry)
+        is_worn = attribute.modifies and attribute.modifies.group.name in ("garment", "part")
+        if attribute.type == AttributeType.SIZE and not is_worn:
+            return _sized_chance(self._scene, scene_object, entry.concept)
+        return _stated_chance(scene_object, entry, prior)
+
+
+def _stated_chance(scene_object: SceneObject, entry: Entry, prior: float) -> float:
+    """Goes by what the object's expressions say."""
+    if entry.concept in scene_object.mentioned or entry.concept == "person":
+        return 1.0
+    said = scene_object.said.get(entry.group.name)
+    if not said:
+        return prior
+    if not said.isdisjoint(lexicon.overlapping(entry.concept)):
+        return max(prior, _CONFUSION)
+    return min(prior, entry.prior * entry.group.slip)
+
+
+def _located_chance(scene: Scene, scene_object: SceneObject, entry: Entry) -> float:
+    """Goes by the box: "left" may mean of the photo, or of the object's peers."""
+    box, is_contradicted = scene_object.box, entry.group.name in scene_object.said
+    if box is None or scene.size is None:
+        return 0.05 if is_contradicted else entry.prior
+    peers = [o.box for o in scene.peers(scene_object) if o.box and o.weight > 0.5]
+    if entry.group.name == "depth":
+        # Nearer things are larger and reach lower.
+        is_ahead = [_area(box) > 1.5 * _area(peer) and box[3] >= peer[3] for peer in peers]
+        is_behind = [_area(peer) > 1.5 * _area(box) and peer[3] >= box[3] for peer in peers]
+        is_opposite = any(is_behind) if entry.concept == "front" else bool(peers) and all(is_ahead)
+        return (0.1 if is_opposite else 1.0) * (0.15 if is_contradicted else 1.0)
+
+    axis, sign = _DIRECTIONS.get(entry.concept, (0, 1))
+    own, *others = (
+        sign * ((b[axis] + b[axis + 2]) / (2 * scene.size[axis]) - 0.5) for b in (box, *peers)
+    )
+    if entry.concept == "middle":
+        is_flanked = bool(others) and min(others) < own < max(others)
+        return 1.0 if abs(own) < 0.2 else 0.5 if is_flanked else 0.15 if abs(own) < 0.27 else 0.0
+    if own > -0.03 or (others and own >= max(others)):
+        return 1.0
+    passes_a_peer = any(own > other for other in others)
+    return 0.2 * passes_a_peer + 0.15 * (own > -0.12)
+
+
+def _sized_chance(scene: Scene, scene_object: SceneObject, concept: str) -> float:
+    """Goes by the box's area among its peers."""
+    areas = [_area(o.box) for o in scene.peers(scene_object) if o.box]
+    if scene_object.box is None or not areas:
+        return 0.5
+    ratio = _area(scene_object.box) / max(areas)
+    is_opposite = ratio > 1.5 if concept in ("small", "short") else ratio < 0.4
+    return 0.1 if is_opposite else 0.9
+
+
+def _area(box: Box) -> float:
+    return max((box[2] - box[0]) * (box[3] - box[1]), 1e-9)

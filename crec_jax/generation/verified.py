@@ -1,0 +1,141 @@
+"""The default method: edits from the lexicon, verified against the photo, then balanced."""
+
+import dataclasses
+import logging
+import random
+from collections.abc import Mapping, Sequence, Set
+
+import tqdm
+
+from crec_jax.generation import balance, candidates, lexicon
+from crec_jax.generation.edits import Drop, Edit, Expression, Outcome
+from crec_jax.generation.scenes import Scene
+from crec_jax.generation.settings import Settings
+from crec_jax.generation.verification import Verifier
+from input_pipeline.errors import InputError, some_of
+from input_pipeline.records import AttributeType, Photo
+from input_pipeline.sources.instances import PhotoInstances
+
+_log = logging.getLogger(__name__)
+
+# Penalties, in the logits of `balance`.
+_RISK_PENALTY = 2.0
+_FOREIGN_PENALTY = 0.3  # "Left man" -> "left bus" teaches less than "left woman".
+_HEAD_NOUN_PENALTY = 0.2  # Under --max-pairs, head nouns would crowd out the other types.
+
+
+def generate(
+    expressions: Sequence[Expression],
+    context: Sequence[Expression],
+    instances: Mapping[int, PhotoInstances] | None,
+    settings: Settings,
+) -> list[Outcome]:
+    """An outcome per expression and paraphrase. `context` holds all that is said of the photos."""
+    scenes = _build_scenes(context, instances)
+    annotated = {
+        lexicon.concept_of_category(name)
+        for name in {o.category for photo in (instances or {}).values() for o in photo.objects}
+    }
+    outcomes = []
+    for split in dict.fromkeys(e.record.split for e in expressions):
+        own = [e for e in expressions if e.record.split == split]
+        outcomes += _generate_split(own, scenes, annotated, settings)
+    return outcomes
+
+
+def _generate_split(
+    originals: list[Expression], scenes: dict[Photo, Scene], annotated: Set[str], settings: Settings
+) -> list[Outcome]:
+    split = originals[0].record.split
+    rng = random.Random(f"{settings.seed} {split}")
+    expressions = originals + _paraphrase(originals, settings.hard_positives, rng)
+    vocabulary = candidates.Vocabulary(expressions)
+    options, drops = [], []
+    for expression in tqdm.tqdm(expressions, f"Verifying {split}", mininterval=2):
+        scene = scenes[expression.record.photo]
+        listed = annotated if scene.size else frozenset()
+        safe, drop = _safe_options(expression, scene, listed, vocabulary, settings.max_risk, rng)
+        options.append(safe)
+        drops.append(drop)
+    queries = [e.record.query for e in expressions]
+    choices = balance.choose(queries, options, settings.max_pairs, settings.negatives - 1, rng)
+    return [
+        Outcome(e.record, *choice, None if choice.edits else drop, index >= len(originals))
+        for index, (e, choice, drop) in enumerate(zip(expressions, choices, drops, strict=True))
+    ]
+
+
+def _safe_options(
+    expression: Expression,
+    scene: Scene,
+    annotated: Set[str],
+    vocabulary: candidates.Vocabulary,
+    max_risk: float,
+    rng: random.Random,
+) -> tuple[list[balance.Option], Drop]:
+    """The edits within the risk, and the reason to give should none of them be chosen."""
+    options = []
+    drop = Drop.NO_REPLACEMENT if expression.attributes else Drop.NO_ATTRIBUTE
+    for attribute in expression.attributes:
+        replacements = vocabulary.replacements(expression, attribute, rng)
+        if not (replacements and attribute.entry):
+            continue
+        drop = Drop.MAY_FIT
+        verifier = Verifier(scene, expression, attribute, annotated)
+        for new in replacements:
+            if (risk := verifier.risk(new)) <= max_risk:
+                penalty = (
+                    _RISK_PENALTY * risk
+                    + _FOREIGN_PENALTY * (new.group != attribute.entry.group)
+                    + _HEAD_NOUN_PENALTY * (attribute.type == AttributeType.HEAD_NOUN)
+                )
+                edit = Edit(attribute.index, new.word, attribute.type)
+                options.append(balance.Option(edit, penalty))
+    return options, Drop.GIVEAWAY if options else drop
+
+
+def _paraphrase(
+    expressions: list[Expression], share: float, rng: random.Random
+) -> list[Expression]:
+    """Hard positives. They get negatives of their own, so a synonym says nothing of the label."""
+    reworded = []
+    for expression in expressions:
+        if rng.random() < share and (edits := candidates.paraphrases(expression)):
+            edit = rng.choice(edits)
+            record = dataclasses.replace(
+                expression.record, query=edit.apply(expression.record.query)
+            )
+            attributes = tuple(
+                dataclasses.replace(a, entry=lexicon.lookup(edit.word))
+                if a.index == edit.position
+                else a
+                for a in expression.attributes
+            )
+            reworded.append(Expression(record, attributes))
+    return reworded
+
+
+def _build_scenes(
+    expressions: Sequence[Expression], instances: Mapping[int, PhotoInstances] | None
+) -> dict[Photo, Scene]:
+    groups: dict[Photo, list[Expression]] = {}
+    for expression in expressions:
+        groups.setdefault(expression.record.photo, []).append(expression)
+    listed = {
+        photo: instances.get(photo.key) if instances and isinstance(photo.key, int) else None
+        for photo in groups
+    }
+    missing = [photo.name for photo in groups if listed[photo] is None]
+    if instances is not None and len(missing) == len(groups):
+        raise InputError(
+            f"--instances lists none of the annotations' photos ({some_of(missing, 3)}); "
+            "give the instances file of these photos, or leave the flag out."
+        )
+    if missing:
+        _log.warning(
+            "%d of %d photos have no list of objects (--instances), so their negatives are "
+            "checked against expressions alone.",
+            len(missing),
+            len(groups),
+        )
+    return {photo: Scene(group, listed[photo]) for photo, group in groups.items()}

@@ -1,0 +1,107 @@
+"""BERT with its masked-language-model head, which the paper's generator asks for words."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from crec_jax.pretrained import transformer
+from crec_jax.pretrained.hub import Checkpoint, Params
+
+_LAYOUT = transformer.Layout(
+    query="attention.self.query",
+    key="attention.self.key",
+    value="attention.self.value",
+    out="attention.output.dense",
+    up="intermediate.dense",
+    down="output.dense",
+    attention_norm="attention.output.LayerNorm",
+    mlp_norm="output.LayerNorm",
+)
+_TOKENS_PER_BATCH = 512
+
+
+class Bert(nn.Module):
+    """Gives the vocabulary's logits at one position of each sentence."""
+
+    shape: transformer.Shape
+    vocabulary_size: int
+    max_length: int
+
+    @nn.compact
+    def __call__(
+        self, tokens: Int[Array, "B T"], mask: Bool[Array, "B T"], positions: Int[Array, " B"]
+    ) -> Float[Array, "B V"]:
+        shape = self.shape
+        words = nn.Embed(self.vocabulary_size, shape.width, name="words")
+        places = nn.Embed(self.max_length, shape.width, name="places")
+        segment = self.param("segment", nn.initializers.zeros, (shape.width,))
+        x = words(tokens) + places(jnp.arange(tokens.shape[1])) + segment
+        x = nn.LayerNorm(shape.epsilon, name="embedding_norm")(x)
+        x = transformer.Encoder(shape, name="encoder")(x, mask[:, None])
+
+        x = x[jnp.arange(len(x)), positions]
+        x = transformer.ACTIVATIONS[shape.activation](nn.Dense(shape.width, name="transform")(x))
+        x = nn.LayerNorm(shape.epsilon, name="transform_norm")(x)
+        return words.attend(x) + self.param("bias", nn.initializers.zeros, (self.vocabulary_size,))
+
+
+class MaskedLanguageModel:
+    """A pretrained BERT that takes sentences of any lengths and batches them."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        checkpoint.expect("bert")
+        config = checkpoint.config
+        shape = dataclasses.replace(transformer.Shape.of(config), norm_first=False)
+        self.module = Bert(shape, config["vocab_size"], config["max_position_embeddings"])
+        self._params = jax.device_put(_read_params(checkpoint, shape))
+        self._apply = jax.jit(self.module.apply)
+
+    def logits(
+        self, sentences: Sequence[Sequence[int]], positions: Sequence[int]
+    ) -> Float[np.ndarray, "B V"]:
+        """The logits at `positions[i]` of the token ids `sentences[i]`."""
+        results = np.empty((len(sentences), self.module.vocabulary_size), np.float32)
+        lengths = np.array([self._padded_length(len(sentence)) for sentence in sentences])
+        for length in np.unique(lengths):
+            rows = np.flatnonzero(lengths == length)
+            size = max(1, _TOKENS_PER_BATCH // length)
+            for batch in np.split(rows, range(size, len(rows), size)):
+                tokens, mask = np.zeros((size, length), np.int32), np.zeros((size, length), bool)
+                wanted = np.zeros(size, np.int32)
+                for slot, row in enumerate(batch):
+                    tokens[slot, : len(sentences[row])] = sentences[row]
+                    mask[slot, : len(sentences[row])] = True
+                    wanted[slot] = positions[row]
+                # A TPU's default precision would reorder the likeliest words.
+                with jax.default_matmul_precision("highest"):
+                    logits = self._apply({"params": self._params}, tokens, mask, wanted)
+                results[batch] = np.asarray(logits)[: len(batch)]
+        return results
+
+    def _padded_length(self, length: int) -> int:
+        """One of 6, 8, 12, 16, 24, ..., so that few shapes are compiled."""
+        power = max(8, 1 << (length - 1).bit_length())
+        return min(power * 3 // 4 if length <= power * 3 // 4 else power, self.module.max_length)
+
+
+def _read_params(checkpoint: Checkpoint, shape: transformer.Shape) -> Params:
+    def embedding(name: str) -> np.ndarray:
+        return checkpoint.tensor(f"bert.embeddings.{name}_embeddings.weight")
+
+    return {
+        "words": {"embedding": embedding("word")},
+        "places": {"embedding": embedding("position")},
+        "segment": embedding("token_type")[0],
+        "embedding_norm": checkpoint.norm("bert.embeddings.LayerNorm"),
+        "encoder": transformer.read_encoder(
+            checkpoint, "bert.encoder.layer", shape.num_layers, _LAYOUT
+        ),
+        "transform": checkpoint.dense("cls.predictions.transform.dense"),
+        "transform_norm": checkpoint.norm("cls.predictions.transform.LayerNorm"),
+        "bias": checkpoint.tensor("cls.predictions.bias"),
+    }
