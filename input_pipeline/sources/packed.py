@@ -33,7 +33,7 @@ RECORDS_PER_BLOCK = 20_000
 _Shard = Iterator[tuple[int, dict[str, Any]]]
 
 
-class CrecPack(tfds.core.dataset_builder.ShardBasedBuilder, skip_registration=True):
+class CrecPack(tfds.core.dataset_builder.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Photos with referring expressions and their counterfactuals."""
 
     name = NAME

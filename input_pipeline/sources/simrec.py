@@ -21,7 +21,8 @@ _ATTRIBUTE_IDS = range(min(AttributeType), max(AttributeType) + 1)
 def read(splits: dict[str, Any], path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
     """The records of a parsed file: one per sentence of a plain row, one per row of a pair."""
     file = Fields(splits, str(path))
-    for name in splits:
+    # JSON objects have no order, so the records' order mustn't depend on it.
+    for name in sorted(splits, key=lambda name: (split_name(name) != "train", split_name(name))):
         split = split_name(name)
         for index, values in enumerate(file.items(name)):
             row = Fields(values, f"{file.origin}, {name}[{index}]")

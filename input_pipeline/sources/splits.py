@@ -1,6 +1,8 @@
 """One spelling for the usual split names."""
 
-import sys
+import functools
+
+from input_pipeline.text import split_words
 
 _USUAL = {
     "train": "train",
@@ -14,7 +16,7 @@ _USUAL = {
 }
 
 
+@functools.lru_cache
 def split_name(written: str) -> str:
     """Turns "Train" into "train" and "validation" into "val"; other names stay as they are."""
-    name = written.strip()
-    return _USUAL.get(name.casefold()) or sys.intern(name)
+    return _USUAL.get("".join(split_words(written)), written.strip())

@@ -1,4 +1,4 @@
-"""One small data set, written by hand, that each format's test spells in its own way."""
+"""One small data set, that each format's test spells in its own way."""
 
 import json
 import socket

@@ -43,7 +43,7 @@ def test_each_sentence_is_a_record(write, expected, plain):
             }
         ],
     }
-    path = write("a.json", rows)
+    path = write("a.json", dict(reversed(rows.items())))
     records = read_annotations([path])
     assert plain(records) == expected
     assert records[2].origin == f"{path}, train[1]"
@@ -202,7 +202,7 @@ def test_missing_repeated_and_oversized_files_are_refused(write, tmp_path, monke
 
 
 JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("a1 .\0é", max_size=4),
     lambda inner: st.lists(inner, max_size=4),
     max_leaves=5,
 )

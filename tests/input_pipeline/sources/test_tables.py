@@ -40,6 +40,7 @@ SAVED = {
     "capitals": CLEAN.replace("image,query,x1", "Image Path,QUERY,X1 (px)").replace(
         "val", "Validation"
     ),
+    "typed split": CLEAN.replace("train", "Ｔrain."),
     "spaces": CLEAN.replace(",", " , "),
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "data frame index": "," + CLEAN.replace("\na.", "\n0,a.").replace("\nb.", "\n1,b."),
