@@ -20,9 +20,6 @@ from input_pipeline.text import Words
 
 Variables = dict[str, Any]  # Flax collections: "params", and "batch_stats" where there are any.
 
-# The name of the pmap axis, for statistics that a model takes across devices in training.
-DEVICE_AXIS = "devices"
-
 
 class Family(Protocol):
     """A model with the code that feeds it."""
@@ -42,7 +39,7 @@ class Family(Protocol):
 
     @property
     def frozen(self) -> tuple[str, ...]:
-        """Paths in "params", such as "backbone/trunk", that training leaves alone."""
+        """Paths in "params", such as "text/words", that training leaves alone."""
 
     @classmethod
     def create(cls, config: ConfigDict, records: Sequence[Record], parent: Self | None) -> Self:

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import uuid
 
 from etils import epath
 
@@ -19,7 +20,7 @@ def write_atomically(path: str | os.PathLike[str], data: str | bytes) -> None:
         return
     target = pathlib.Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.partial")
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)

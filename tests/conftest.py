@@ -26,3 +26,21 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the RefCOCO samples; set CREC_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cached_compiles():
+    from crec_jax import devices
+
+    devices.cache_compiles()
+
+
+@pytest.fixture(scope="session")
+def tiny_workdir(tmp_path_factory):
+    """A finished run of `tests.tiny`. Copy it before changing it."""
+    from crec_jax.training.loop import train_and_evaluate
+    from tests import tiny
+
+    workdir = tmp_path_factory.mktemp("tiny")
+    train_and_evaluate(tiny.config(), workdir)
+    return workdir

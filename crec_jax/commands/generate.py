@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import logging
+import os
 
 from etils import epath
 
@@ -10,8 +11,11 @@ from crec_jax.generation import pipeline, summary
 from crec_jax.generation.journal import Journal
 from crec_jax.generation.settings import METHODS, Settings
 from input_pipeline.errors import InputError
+from input_pipeline.records import Record
 from input_pipeline.sources import read_annotations
 from input_pipeline.sources.instances import read_instances
+from input_pipeline.sources.photos import FilePhoto, PhotoFinder, absolute
+from input_pipeline.sources.splits import split_name
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", required=True, metavar="FILE", help="the JSON file to write")
     add("--instances", metavar="FILE", help="COCO's instances.json, to check against every object")
     add("--images", metavar="DIR", help="the folder that a CSV's or JSON Lines' paths start from")
-    add("--split", action="append", help="a split to edit; repeatable (default: all)")
+    add("--split", action="append", type=split_name, help="a split to edit; repeatable (default: all)")
     add("--method", choices=METHODS, help="paper is BERT's, unchecked (default: %(default)s)")
     add("--seed", type=int, help="the same seed gives the same file (default: %(default)s)")
     add(
@@ -63,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Writes the pairs and prints the summary."""
     settings = Settings(**{f.name: getattr(args, f.name) for f in dataclasses.fields(Settings)})
-    output = epath.Path(args.output)
+    output = epath.Path(args.output).expanduser()
     _check_output(output, [*args.annotations, *filter(None, [args.instances])])
     records = read_annotations(args.annotations, args.images)
     if args.instances and settings.method == "paper":
@@ -78,6 +82,8 @@ def run(args: argparse.Namespace) -> None:
         pairs = (pair for outcome in outcomes for pair in outcome.pairs(settings.negatives))
         pipeline.write_pairs(output, pairs)
         _log.info("Wrote %s. Measuring the text-only accuracy.", output)
+        if not args.images:
+            _warn_of_moved_paths(records, output)
     print(summary.summarize(outcomes))
     journal.discard()
     if not has_pairs:
@@ -88,5 +94,21 @@ def _check_output(output: epath.Path, inputs: list[str]) -> None:
     """Refuses, before the long part, a path that would lose data or not read back."""
     if output.is_dir() or output.suffix.lower() != ".json":
         raise InputError(f"--output is {output}; expected a file name that ends in .json.")
-    if output.resolve() in [epath.Path(path).resolve() for path in inputs]:
+    if absolute(os.fspath(output)) in map(absolute, inputs):
         raise InputError(f"--output {output} is also an input and would be lost; choose another.")
+
+
+def _warn_of_moved_paths(records: list[Record], output: epath.Path) -> None:
+    """Photo paths are copied as written, and a reader starts them from their file's folder."""
+    finder = PhotoFinder(output, None)
+    for photo in dict.fromkeys(record.photo for record in records):
+        if isinstance(photo, FilePhoto) and photo.written:
+            moved = finder.by_path(photo.written, os.fspath(output))
+            if moved.name != photo.name:
+                _log.warning(
+                    "Paths such as %s don't start from the folder of %s, so give --images "
+                    "when you train on it.",
+                    photo.written,
+                    output,
+                )
+                return

@@ -44,6 +44,11 @@ class Attribute:
     modifies: Entry | None = None  # The known noun that an adjective stands before.
     in_compound: bool = False  # As "player" is in "tennis player".
 
+    @property
+    def describes_outfit(self) -> bool:
+        """Whether the word stands before a garment or a body part."""
+        return self.modifies is not None and self.modifies.group.name in _WORN
+
 
 def extract_attributes(queries: Sequence[Words]) -> list[tuple[Attribute, ...]]:
     """The attribute words of each query, in reading order."""

@@ -18,7 +18,7 @@ from input_pipeline.text import Words
 
 _SWEEPS = 4
 _SMOOTHING = 4  # Added to each count, so that rare words don't dominate.
-_MAX_MARGIN = 0.7  # The largest gap between a pair's two logits that is kept.
+_MAX_MARGIN = 1.5  # The largest gap between a pair's two logits that is kept.
 
 _Feature = str | tuple[str, str]
 

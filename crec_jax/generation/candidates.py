@@ -16,6 +16,7 @@ from input_pipeline.records import AttributeType
 _SUBJECTS = frozenset(
     ["person", "role", "animal", "vehicle", "food", "furniture", "tableware", "device", "belonging"]
 )
+_PEOPLE = frozenset(["person", "role"])
 _NEUTRAL_WORDS = frozenset(
     "the a an on in at to of from far very most side corner hand row first second third last "  # noqa: SIM905
     "us camera pic picture photo image screen is all way".split()
@@ -51,7 +52,9 @@ class Vocabulary:
         return [e for e in dict.fromkeys(drawn) if _is_grammatical(expression, attribute, e)]
 
     def _build_pool(self, old: Entry, foreign: bool) -> tuple[list[Entry], list[float]]:
-        groups = _SUBJECTS - {old.group.name} if foreign else {old.group.name}
+        groups = _SUBJECTS - {old.group.name} if foreign else frozenset([old.group.name])
+        if foreign and old.group.name in _PEOPLE:  # A man may be a player, and a player a man.
+            groups -= _PEOPLE
         pool = [
             new
             for new in lexicon.entries()
@@ -99,7 +102,7 @@ def _is_editable(expression: Expression, attribute: Attribute) -> bool:
     entry = attribute.entry
     if entry is None or attribute.scope == Scope.HEDGED or attribute.in_compound:
         return False
-    if "_" in entry.word and entry.concept != "orange_fruit":  # One word of a compound.
+    if "_" in entry.word:  # One word of a compound.
         return False
     if attribute.type == AttributeType.ABSOLUTE_LOCATION and attribute.scope != Scope.TARGET:
         return False
@@ -134,7 +137,9 @@ def _is_grammatical(expression: Expression, attribute: Attribute, new: Entry) ->
         return False
     if new.word in query or lexicon.lookup(f"{before}_{new.word}"):
         return False
-    if new.word == "orange" and attribute.modifies is None and before != "in":
+    if new.concept == "orange_fruit" and attribute.modifies is not None:
+        return False  # It would read as the colour.
+    if new.concept == "orange" and attribute.modifies is None and before != "in":
         return False  # It would read as the fruit.
     assert attribute.entry is not None
     if new.concept == attribute.entry.concept and new.group.name != "horizontal":
@@ -145,8 +150,7 @@ def _is_grammatical(expression: Expression, attribute: Attribute, new: Entry) ->
         # "Left zebra" can become "middle zebra", but not "on left", "far left" or "left side".
         return before in ("", "the") and index <= 1 and attribute.modifies is not None
     if new.group.name in ("length", "hairstyle"):  # Hair is long, and people are tall.
-        is_worn = attribute.modifies and attribute.modifies.group.name in ("part", "garment")
-        return new.concept not in (("tall", "bald") if is_worn else ("long",))
+        return new.concept not in (("tall", "bald") if attribute.describes_outfit else ("long",))
     if "between" in (new.concept, attribute.entry.concept):
         return False
     return not (attribute.type == AttributeType.RELATION and before == "in" and after == "of")

@@ -146,7 +146,9 @@ def _read() -> tuple[dict[str, Entry], dict[str, frozenset[str]], frozenset[str]
                     found[spelling] = Entry(
                         spelling, words[0], group, form, float(first), word in synonyms
                     )
-    found["oranges"] = dataclasses.replace(found["orange_fruits"], word="oranges")
+    # A bare "orange" is looked up as the colour; `attributes` asks for the fruit by its concept.
+    found["orange_fruit"] = dataclasses.replace(found["orange_fruit"], word="orange")
+    found["oranges"] = dataclasses.replace(found.pop("orange_fruits"), word="oranges")
 
     overlaps = {entry.concept: {entry.concept} for entry in found.values()}
     for first, *words in lines:

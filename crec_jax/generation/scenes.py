@@ -75,7 +75,7 @@ class Scene:
     def _find_or_add(self, box: Box | None) -> SceneObject:
         assert box is not None
         if self.objects:
-            overlaps = boxes.iou(box, [o.box for o in self.objects])  # type: ignore[arg-type]
+            overlaps = boxes.iou(box, [o.box or (0, 0, 0, 0) for o in self.objects])
             if overlaps.max() > _SAME_OBJECT_IOU:
                 found = self.objects[overlaps.argmax()]
                 found.weight = 1.0

@@ -16,7 +16,7 @@ class Settings:
     max_pairs: int | None = None  # Per expression; None gives one per attribute word.
     negatives: int = 3  # Listed with each true query, its own pair's included.
     hard_positives: float = 0.0  # The share of expressions that are also paraphrased.
-    max_risk: float = 0.15
+    max_risk: float = 0.2
     bert: str = "google-bert/bert-base-uncased"
 
     def __post_init__(self) -> None:

@@ -79,7 +79,8 @@ class Verifier:
         if self._attribute.type != AttributeType.HEAD_NOUN:
             others = (o for o in people if o is not self._target)
             return unlisted + sum(o.weight * _stated_chance(o, new, new.prior) for o in others)
-        if self._target not in people and self._attribute.entry.group.name == "person":  # type: ignore[union-attr]
+        old = self._attribute.entry
+        if self._target not in people and old is not None and old.group == new.group:
             return 1.0  # A doll or a young animal, called "girl" or "baby".
         return unlisted + sum(
             self._fits_rest(o) * _stated_chance(o, new, new.prior) for o in people
@@ -97,8 +98,8 @@ class Verifier:
         chance = _stated_chance(target, new, new.prior * new.group.slip)
         if new.is_noun:  # A new hat must also have the old shirt's colour.
             chance *= 0.3 ** sum(kept.modifies is attribute.entry for kept in self._kept)
-        elif attribute.modifies is None and attribute.type == AttributeType.COLOR:
-            chance *= 2  # "Man in black" may be said of his trousers.
+        elif attribute.type == AttributeType.COLOR and not attribute.describes_outfit:
+            chance *= 2  # A green plane is partly white, and a man in red may have black trousers.
         return chance
 
     def _fits_rest(self, scene_object: SceneObject) -> float:
@@ -128,8 +129,7 @@ class Verifier:
             return prior
         if attribute.type == AttributeType.ABSOLUTE_LOCATION:
             return _located_chance(self._scene, scene_object, entry)
-        is_worn = attribute.modifies and attribute.modifies.group.name in ("garment", "part")
-        if attribute.type == AttributeType.SIZE and not is_worn:
+        if attribute.type == AttributeType.SIZE and not attribute.describes_outfit:
             return _sized_chance(self._scene, scene_object, entry.concept)
         return _stated_chance(scene_object, entry, prior)
 

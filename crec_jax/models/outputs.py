@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 MASKED = -1e9
+# The name of the pmap axis, for statistics that a model takes across devices in training.
+DEVICE_AXIS = "devices"
 
 
 class Outputs(NamedTuple):

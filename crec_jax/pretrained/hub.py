@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import pathlib
+import re
 from typing import Any
 
 import huggingface_hub
@@ -15,6 +16,7 @@ from input_pipeline.errors import InputError
 Params = dict[str, Any]
 
 WEIGHTS = "model.safetensors"
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class Checkpoint:
@@ -48,6 +50,12 @@ class Checkpoint:
         if (found := self.config.get("model_type")) != model_type:
             raise InputError(f"{self.name} is a {found!r} model; expected a {model_type!r} one.")
 
+    def file(self, name: str) -> pathlib.Path:
+        """A file that must come with the weights, such as a tokenizer's."""
+        if not (path := self.folder / name).is_file():
+            raise InputError(f"{self.name} has no {name}; save its tokenizer beside its weights.")
+        return path
+
     def __contains__(self, key: str) -> bool:
         return key in self._keys
 
@@ -73,11 +81,16 @@ class Checkpoint:
 
 def _download(name: str, revision: str | None) -> pathlib.Path:
     try:
-        return pathlib.Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=[WEIGHTS, "*.json", "*.txt", "*.model"]
-            )
+        # A pinned commit can't change, so a copy at hand saves asking the hub.
+        if revision and _COMMIT.fullmatch(revision):
+            cached = huggingface_hub.try_to_load_from_cache(name, WEIGHTS, revision=revision)
+            if isinstance(cached, str):
+                return pathlib.Path(cached).parent
+        # The weights come last, so that having them means having the rest.
+        huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=["*.json", "*.txt", "*.model"]
         )
+        return pathlib.Path(huggingface_hub.hf_hub_download(name, WEIGHTS, revision=revision)).parent
     except (OSError, ValueError) as error:
         raise InputError(
             f"Can't get the model {name!r}: it is not a folder, and the Hugging Face hub said: "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, Shaped
 
 from crec_jax.pretrained.hub import Checkpoint, Params
 
@@ -32,6 +32,18 @@ class Shape:
     epsilon: float
     norm_first: bool = True  # BERT normalises after each residual sum instead.
 
+    @classmethod
+    def of(cls, config: Params) -> "Shape":
+        """Reads a pre-norm tower's Hugging Face config."""
+        return cls(
+            num_layers=config["num_hidden_layers"],
+            width=config["hidden_size"],
+            num_heads=config["num_attention_heads"],
+            mlp_width=config["intermediate_size"],
+            activation=config["hidden_act"],
+            epsilon=config["layer_norm_eps"],
+        )
+
 
 class Layout(NamedTuple):
     """Where a checkpoint keeps each part of a block, below the block's own prefix."""
@@ -54,9 +66,12 @@ def attend(
     key: Float[Array, "B T C"],
     value: Float[Array, "B T C"],
     num_heads: int,
-    mask: Bool[Array, "#B #S T"] | None = None,
+    mask: Shaped[Array, "#B #S T"] | None = None,
 ) -> Float[Array, "B S C"]:
-    """Multi-head attention. `mask` is true where a position may look."""
+    """Multi-head attention.
+
+    `mask` is true where a position may look or, as a number, how many times that key counts.
+    """
 
     def heads(x: Array) -> Array:
         return x.reshape(*x.shape[:2], num_heads, -1).swapaxes(1, 2)
@@ -64,7 +79,7 @@ def attend(
     q, k, v = heads(query), heads(key), heads(value)
     logits = (q * q.shape[-1] ** -0.5) @ k.swapaxes(-1, -2)
     if mask is not None:
-        logits = jnp.where(mask[:, None], logits, -1e9)
+        logits += jnp.maximum(jnp.log(mask.astype(logits.dtype)), -1e9)[:, None]
     return (jax.nn.softmax(logits) @ v).swapaxes(1, 2).reshape(query.shape)
 
 
@@ -75,7 +90,7 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B T C"], mask: Bool[Array, "#B #T T"] | None = None
+        self, x: Float[Array, "B T C"], mask: Shaped[Array, "#B #T T"] | None = None
     ) -> Float[Array, "B T C"]:
         shape = self.shape
 
@@ -100,11 +115,25 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B T C"], mask: Bool[Array, "#B #T T"] | None = None
+        self, x: Float[Array, "B T C"], mask: Shaped[Array, "#B #T T"] | None = None
     ) -> Float[Array, "B T C"]:
         for index in range(self.shape.num_layers):
             x = Block(self.shape, name=f"block{index}")(x, mask)
         return x
+
+
+def cut_patches(pixels: Float[Array, "B H W 3"], side: int) -> Float[Array, "B T C"]:
+    """Rows of flattened patches, so that the patch convolution is one matrix product."""
+    count, height, width, _ = pixels.shape
+    grid = pixels.reshape(count, height // side, side, width // side, side * 3)
+    return grid.swapaxes(2, 3).reshape(count, -1, side * side * 3)
+
+
+def read_patch_embedding(checkpoint: Checkpoint, prefix: str) -> Params:
+    """A patch convolution as the parameters of an `nn.Dense` over `cut_patches`."""
+    params = checkpoint.dense(prefix)  # Reversing the axes leaves column, row, channel, output.
+    kernel = params["kernel"].swapaxes(0, 1)
+    return params | {"kernel": kernel.reshape(-1, kernel.shape[-1])}
 
 
 def read_encoder(

@@ -1,0 +1,1 @@
+"""Shipped as `crec_jax.configs`."""

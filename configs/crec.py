@@ -1,0 +1,175 @@
+"""Every default, and the presets: `--config=configs/crec.py[:PRESET]`."""
+
+from ml_collections import ConfigDict
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    """The defaults, which train a small model on the built-in scenes, under a preset's changes."""
+    presets = {
+        "": lambda config: None,
+        "scenes_long": scenes_long,
+        "small": small,
+        "refcoco": paper,
+        "refcoco+": paper,
+        "refcocog": paper,
+        "photos": photos,
+    }
+    if preset not in presets:
+        raise ValueError(f"No preset {preset!r}; choose from {', '.join(filter(None, presets))}.")
+    config = defaults()
+    config.preset = preset
+    presets[preset](config)
+    return config.lock()
+
+
+def defaults() -> ConfigDict:
+    """A small C-REC on the built-in scenes."""
+    config = ConfigDict()
+    config.preset = ""
+    config.family = "grid"  # "grid" is the paper's network; "photos" a head on frozen encoders.
+    config.seed = 0
+    config.init_from = ""  # A workdir whose best weights start a new run, or "shipped".
+    config.dtype = "auto"  # "auto" computes in bfloat16 on accelerators and float32 on a CPU.
+
+    config.data = data = ConfigDict()
+    data.annotations = ()  # Set by --annotations.
+    data.images = ""  # Set by --images.
+    data.train_split = "train"
+    # The share of training photos kept back to pick the best checkpoint and to calibrate it.
+    data.holdout = 0.03
+    data.image_size = 64
+    data.max_words = 8
+    data.min_scale = 0.9  # Training shrinks each photo by a factor between this and 1.
+    data.flip = True
+    data.negatives = 1  # For each true query, in the contrastive loss.
+    data.workers = 0  # Processes on each host; 0 loads in threads.
+
+    config.scenes = scenes = ConfigDict()
+    scenes.train = 6000  # With 0, --annotations is required.
+    scenes.val = 500
+    scenes.pairs = 8  # On each scene.
+    scenes.seed = 0
+
+    config.model = model = ConfigDict()
+    model.backbone_widths = (16, 32, 48, 64)  # The stem, then each stage; each halves the map.
+    model.backbone_depths = (1, 1, 1)
+    model.scales = 2  # How many of the last stages are fused with the query: the paper's K.
+    model.backbone_weights = ""  # cspdarknet_coco.pth, or the same as .safetensors.
+    model.freeze_backbone = False  # All but the last CSP block and SPPF.
+    model.word_vectors = "learned"  # Or frozen: a GloVe text file, "bert", or "bert:NAME".
+    model.word_width = 32  # Of learned vectors; frozen ones bring their own.
+    model.text_width = 32
+    model.text_heads = 2
+    model.dropout = 0.0
+    model.width = 32
+    model.attention = "release"  # Or "paper", Eq. 2-4 to the letter.
+    model.fusion = "parallel"  # Table 8: "text_only", "text_first" or "attribute_first".
+    model.alpha_box = 1.0
+    model.alpha_counterfactual = 0.25
+    model.counterfactual_hidden = 64
+
+    config.loss = loss = ConfigDict()
+    loss.counterfactual_weight = 2.0
+    loss.contrastive_weight = 2.0
+    loss.temperature = 0.2
+    loss.word_weight = 2.0  # Not in the paper: finding the edited word.
+
+    config.optimizer = optimizer = ConfigDict()
+    optimizer.learning_rate = 4e-3
+    optimizer.beta1 = 0.9
+    optimizer.beta2 = 0.98
+    optimizer.epsilon = 1e-9
+    optimizer.weight_decay = 0.0
+    optimizer.clip_norm = 0.15
+    optimizer.ema_decay = 0.9997
+    # The schedule runs once in each stage. Its times are shares of that stage.
+    optimizer.warmup = 3 / 40
+    optimizer.schedule = "cosine"  # Or "steps", which uses the next two.
+    optimizer.decay_at = (30 / 40, 35 / 40, 37 / 40)
+    optimizer.decay_factor = 0.2
+
+    config.train = train = ConfigDict()
+    train.epochs = (1.0, 1.0)  # On true queries, then on pairs.
+    train.num_steps = 1500  # Over both stages, in the epochs' proportion; 0 goes by the epochs.
+    train.batch_size = 128  # Queries, over all devices of all hosts.
+    train.queries_per_photo = 8
+    train.counterfactuals = True  # False is Table 7's "no C-Train".
+    train.log_every = 50
+    train.checkpoint_every = 500  # Each checkpoint is scored on the held-out photos.
+    train.keep_checkpoints = 3
+    train.profile_steps = 0  # Traces this many steps into the workdir, for TensorBoard or Perfetto.
+
+    config.eval = evaluation = ConfigDict()
+    evaluation.photos_per_device = 16
+    evaluation.queries_per_device = 128
+    return config
+
+
+def scenes_long(config: ConfigDict) -> None:
+    """More scenes and more steps."""
+    config.scenes.train = 20000
+    config.data.holdout = 0.015
+    config.train.num_steps = 6000
+    config.train.checkpoint_every = 1000
+
+
+def real_photos(config: ConfigDict) -> None:
+    """What every preset for real data shares."""
+    config.scenes.train = 0
+    config.data.max_words = 15
+    config.model.scales = 3
+    config.train.epochs = (40.0, 20.0)
+    config.train.num_steps = 0
+
+
+def small(config: ConfigDict) -> None:
+    """The paper's architecture, scaled to train from scratch on a CPU."""
+    real_photos(config)
+    config.data.update(image_size=128, min_scale=0.8, holdout=0.05)
+    config.model.update(backbone_widths=(8, 16, 32, 64, 96), backbone_depths=(1, 1, 1, 1))
+    config.model.update(word_width=64, width=48, dropout=0.1)
+    config.optimizer.learning_rate = 2e-3
+    config.train.update(epochs=(30.0, 3.0), batch_size=64)
+
+
+def paper(config: ConfigDict) -> None:
+    """The paper's model and recipe."""
+    real_photos(config)
+    config.data.update(image_size=416, min_scale=224 / 416, holdout=0.02, workers=8)
+    config.model.update(
+        backbone_widths=(64, 128, 256, 512, 1024),
+        backbone_depths=(3, 6, 9, 3),
+        backbone_weights="cspdarknet_coco.pth",
+        freeze_backbone=True,
+        word_vectors="glove.840B.300d.txt",
+        text_width=512,
+        text_heads=8,
+        dropout=0.1,
+        width=512,
+    )
+    config.loss.word_weight = 0.0
+    config.optimizer.update(learning_rate=1e-4, schedule="steps")
+    config.train.update(batch_size=32, queries_per_photo=2, log_every=100, checkpoint_every=2000)
+    config.eval.update(photos_per_device=4, queries_per_device=4)
+
+
+def photos(config: ConfigDict) -> None:
+    """Frozen pretrained encoders under a small trained head."""
+    real_photos(config)
+    config.family = "photos"
+    config.photos = head = ConfigDict()  # In place of `config.model`.
+    # A folder, or a hub name with an optional revision.
+    head.owlvit = "google/owlvit-base-patch32@cbc355fb364588351c5d51c7f74465e8e7ec6f72"
+    head.siglip = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
+    head.image_side = 512  # What OWL-ViT sees.
+    head.num_candidates = 32
+    head.width = 64
+    head.pair_width = 32  # For each word and candidate.
+    head.num_layers = 2
+    head.dropout = 0.4  # Of the frozen features of a candidate.
+    head.word_dropout = 0.1
+    head.alpha = 0.25  # Eq. 5, for the counterfactual head.
+    config.data.holdout = 0.08
+    config.loss.update(counterfactual_weight=0.5, contrastive_weight=0.2, word_weight=1.0)
+    config.optimizer.update(learning_rate=3e-3, weight_decay=0.05, clip_norm=1.0)
+    config.train.update(epochs=(3.0, 4.0), batch_size=64, checkpoint_every=1000)

@@ -1,0 +1,176 @@
+"""Loading a config file, changing its keys from the command line, and checking the result."""
+
+import difflib
+import math
+import pathlib
+import runpy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from input_pipeline.errors import InputError
+
+DEFAULT = "configs/crec.py"
+
+_CHOICES = {
+    "family": ("grid", "photos"),
+    "dtype": ("auto", "float32", "bfloat16"),
+    "model.attention": ("paper", "release"),
+    "model.fusion": ("parallel", "text_only", "text_first", "attribute_first"),
+    "optimizer.schedule": ("steps", "cosine"),
+}
+_POSITIVE = [
+    "data.image_size",
+    "data.max_words",
+    "data.min_scale",
+    "data.negatives",
+    "scenes.pairs",
+    "model.backbone_widths",
+    "model.scales",
+    "model.word_width",
+    "model.text_width",
+    "model.text_heads",
+    "model.width",
+    "model.counterfactual_hidden",
+    "loss.temperature",
+    "optimizer.clip_norm",
+    "optimizer.epsilon",
+    "train.batch_size",
+    "train.queries_per_photo",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "eval.photos_per_device",
+    "eval.queries_per_device",
+]
+_AT_MOST_ONE = [
+    "data.min_scale",
+    "model.alpha_box",
+    "model.alpha_counterfactual",
+    "optimizer.warmup",
+]
+_BELOW_ONE = [
+    "data.holdout",
+    "model.dropout",
+    "optimizer.beta1",
+    "optimizer.beta2",
+    "optimizer.ema_decay",
+]
+
+
+def load_config(spec: str = DEFAULT, overrides: Iterable[str] = ()) -> ConfigDict:
+    """Loads `FILE[:PRESET]` and applies overrides such as "train.num_steps=100".
+
+    Outside a checkout, `configs/crec.py` is the file that ships with the package.
+    """
+    name, _, preset = spec.rpartition(":") if ".py:" in spec else (spec, "", "")
+    path = pathlib.Path(name).expanduser()
+    if not path.exists() and path == pathlib.Path(DEFAULT):
+        path = _packaged_file()
+    if path.suffix != ".py" or not path.is_file():
+        raise InputError(f"No config file {name}; expected a Python file, as in {DEFAULT}:small.")
+    config = _run(path, preset)
+    for override in overrides:
+        key, _, text = override.partition("=")
+        _set(config, key, text)
+    check_config(config)
+    return config
+
+
+def stored_config(values: Mapping[str, Any]) -> ConfigDict:
+    """A workdir's config. Keys added since it was written take their defaults."""
+    try:
+        config = _run(_packaged_file(), values["preset"])
+    except InputError:  # The preset of a user's own file.
+        config = _run(_packaged_file(), "photos" if values["family"] == "photos" else "")
+    with config.unlocked(), config.ignore_type():
+        config.update(_with_tuples(values))
+    return config
+
+
+def flat_config(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value under its dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, ConfigDict | Mapping):
+            flat |= flat_config(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = _with_tuples(value)
+    return flat
+
+
+def check_config(config: ConfigDict) -> None:
+    """Refuses values that no run could use."""
+    for key, value in flat_config(config).items():
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise InputError(f"config.{key} is {value!r}; choose from {', '.join(_CHOICES[key])}.")
+        for number in value if isinstance(value, tuple) else (value,):
+            if isinstance(number, int | float) and (expected := _out_of_range(key, number)):
+                raise InputError(f"config.{key} is {value}; it must be {expected}.")
+    if len(config.train.epochs) != 2 or not any(config.train.epochs):
+        raise InputError(
+            f"config.train.epochs is {config.train.epochs}; give one for each stage: 40,20."
+        )
+
+
+def _out_of_range(key: str, number: float) -> str | None:
+    if not math.isfinite(number):
+        return "finite"
+    if key in _POSITIVE and number <= 0:
+        return "above 0"
+    if key in _AT_MOST_ONE and number > 1:
+        return "at most 1"
+    if key in _BELOW_ONE and number >= 1:
+        return "below 1"
+    if key == "seed" and number >= 2**31:
+        return "below 2**31"
+    return "at least 0" if number < 0 else None
+
+
+def _packaged_file() -> pathlib.Path:
+    installed = pathlib.Path(__file__).parent / DEFAULT
+    return installed if installed.exists() else pathlib.Path(__file__).parent.parent / DEFAULT
+
+
+def _run(path: pathlib.Path, preset: str) -> ConfigDict:
+    get_config = runpy.run_path(str(path)).get("get_config")
+    if get_config is None:
+        raise InputError(f"{path} defines no get_config(); see {DEFAULT}.")
+    try:
+        return get_config(preset) if preset else get_config()
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _set(config: ConfigDict, key: str, text: str) -> None:
+    flat = flat_config(config)
+    if key not in flat:
+        last = key.rpartition(".")[2]
+        close = [
+            known for known in flat if known.endswith(f".{last}")
+        ] or difflib.get_close_matches(key, flat, 1)
+        hint = f"Did you mean config.{close[0]}?" if close else f"The keys are listed in {DEFAULT}."
+        raise InputError(f"Unknown config key config.{key}. {hint}")
+    try:
+        config.update_from_flattened_dict({key: _parse(text, flat[key])})
+    except (ValueError, KeyError) as error:
+        raise InputError(
+            f"config.{key} can't be {text!r}; expected a value like {flat[key]!r}."
+        ) from error
+
+
+def _parse(text: str, like: Any) -> Any:
+    if isinstance(like, tuple):
+        items = [item.strip(" '\"") for item in text.strip("()[] ").split(",")]
+        return tuple(_parse(item, like[0] if like else "") for item in items if item)
+    if isinstance(like, bool):
+        return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+    return type(like)(text)
+
+
+def _with_tuples(value: Any) -> Any:
+    """JSON turns tuples into lists."""
+    if isinstance(value, Mapping):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(value) if isinstance(value, list) else value

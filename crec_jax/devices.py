@@ -1,0 +1,76 @@
+"""Starting JAX: the other hosts, the compile cache, and the type to compute in."""
+
+import argparse
+
+import jax
+import jax.numpy as jnp
+import platformdirs
+
+from input_pipeline.errors import InputError
+
+
+def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that differ from host to host, and so are no part of the config."""
+    group = parser.add_argument_group("several hosts (run the same command on each)")
+    group.add_argument(
+        "--distributed",
+        action="store_true",
+        help="find the other hosts, on a TPU pod or under Slurm",
+    )
+    group.add_argument(
+        "--coordinator", metavar="HOST:PORT", help="or name host 0, with the next two"
+    )
+    group.add_argument("--num_processes", type=int, metavar="N")
+    group.add_argument("--process_id", type=int, metavar="I", help="from 0")
+    group.add_argument(
+        "--heartbeat_timeout",
+        type=int,
+        default=100,
+        metavar="SECONDS",
+        help="how long a host may be silent before the others stop (default: %(default)s)",
+    )
+
+
+def join_cluster(args: argparse.Namespace) -> None:
+    """Connects to the other hosts, only when asked to: JAX would otherwise probe the network."""
+    by_hand = (args.coordinator, args.num_processes, args.process_id)
+    if any(value is not None for value in by_hand):
+        if None in by_hand or not 0 <= args.process_id < args.num_processes:
+            raise InputError(
+                "--coordinator, --num_processes and --process_id go together, "
+                "and the id runs from 0 to one less than the number."
+            )
+        is_loopback = args.coordinator.startswith(("127.", "localhost:"))
+        jax.distributed.initialize(
+            *by_hand,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=args.coordinator if is_loopback else None,
+            heartbeat_timeout_seconds=args.heartbeat_timeout,
+        )
+    elif args.distributed:
+        try:
+            jax.distributed.initialize(heartbeat_timeout_seconds=args.heartbeat_timeout)
+        except ValueError as error:
+            raise InputError(
+                "--distributed found no TPU pod or Slurm job. "
+                "Give --coordinator, --num_processes and --process_id."
+            ) from error
+
+
+def cache_compiles() -> None:
+    """Keeps compiled programs on disk, unless JAX_COMPILATION_CACHE_DIR already says where.
+
+    They are code, so they stay with the user and out of workdirs, which people pass around.
+    """
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update(
+            "jax_compilation_cache_dir", str(platformdirs.user_cache_path("crec_jax") / "xla")
+        )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+def compute_dtype(name: str) -> jnp.dtype:
+    """The type of activations. Parameters and losses are always float32."""
+    if name == "auto":
+        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return jnp.dtype(name)

@@ -1,0 +1,137 @@
+"""The command line: `python -m crec_jax.main [COMMAND] [FLAGS]`."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from crec_jax.errors import InputError, Preempted
+
+PROGRAM = "python -m crec_jax.main"
+EXIT_PREEMPTED = 75  # EX_TEMPFAIL: the launchers run the command again.
+
+# What each does, and an example.
+COMMANDS = {
+    "train": (
+        "train or resume a model (the default)",
+        "--config=configs/crec.py --workdir=runs/scenes",
+    ),
+    "evaluate": (
+        "score a model and write a report",
+        "--workdir=runs/scenes --output=runs/scenes/report",
+    ),
+    "predict": (
+        "box a phrase, or name its wrong word",
+        '--image=photo.jpg --query="man in red shirt"',
+    ),
+    "generate": (
+        "make counterfactual pairs",
+        "--annotations=refcoco.json --split=train --output=pairs.json",
+    ),
+    "pack": (
+        "pack photos and records as ArrayRecord",
+        "--annotations=pairs.json --images=coco --output=packed",
+    ),
+    "benchmark": ("measure speed on this machine", "--output=benchmark.json"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and gives its exit status. A user's mistake is a message, not a traceback."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words in (["-h"], ["--help"]):
+        print(_overview())
+        return 0
+    _log_to_stderr()
+    try:
+        # The command may follow flags, as long as those are written with "=".
+        place = next(
+            (i for i, word in enumerate(words) if not (word.startswith("--") and "=" in word)), None
+        )
+        has_command = place is not None and not words[place].startswith("-")
+        _run(words.pop(place or 0) if has_command else "train", words)
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except Preempted as stop:
+        print(stop, file=sys.stderr)
+        return EXIT_PREEMPTED
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(name: str, words: list[str]) -> None:
+    if name not in COMMANDS:
+        raise InputError(f"Unknown command {name!r}; choose from {', '.join(COMMANDS)}.")
+    command = importlib.import_module(f"crec_jax.commands.{name}")
+    parser = argparse.ArgumentParser(
+        f"{PROGRAM} {name}",
+        "%(prog)s [FLAGS]",
+        command.__doc__,
+        epilog=f"example: {PROGRAM} {name} {COMMANDS[name][1]}",
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    overrides = _take_overrides(words) if parser.get_default("overrides") is not None else []
+    args = parser.parse_args(words)
+    args.overrides = overrides
+    command.run(args)
+
+
+def _take_overrides(words: list[str]) -> list[str]:
+    """Removes `--config.a.b=VALUE` and `--config.a.b VALUE`, and gives them as "a.b=VALUE"."""
+    overrides, rest = [], []
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--config."):
+            rest.append(word)
+        elif "=" in word or (words and not words[0].startswith("--")):
+            overrides.append(
+                word.removeprefix("--config.") + ("" if "=" in word else f"={words.pop(0)}")
+            )
+        else:
+            raise InputError(f"{word} needs a value: {word}=VALUE.")
+    words[:] = rest
+    return overrides
+
+
+def _overview() -> str:
+    lines = [
+        f"usage: {PROGRAM} [COMMAND] [FLAGS]",
+        "",
+        "Counterfactual referring expression comprehension in JAX.",
+        "",
+    ]
+    for name, (purpose, example) in COMMANDS.items():
+        lines += [f"  {name:<10} {purpose}", f"  {'':<10}   {PROGRAM} {name} {example}"]
+    return "\n".join([*lines, "", f"`{PROGRAM} COMMAND --help` lists a command's flags."])
+
+
+def _log_to_stderr() -> None:
+    """The libraries log a lot at INFO, so only this project's messages pass at that level."""
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    for package in ("crec_jax", "input_pipeline"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def _exit(status: int) -> None:
+    """A host that fails must not wait in JAX's shutdown barrier for hosts that are waiting for it."""
+    jax = sys.modules.get("jax")
+    if status not in (0, EXIT_PREEMPTED) and jax and jax.distributed.is_initialized():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    try:
+        _exit(main())
+    except Exception:
+        traceback.print_exc()
+        _exit(1)

@@ -1,0 +1,83 @@
+"""CSPDarkNet. Modules are named after the published file's keys, which keeps the importer short."""
+
+import functools
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from crec_jax.models.convolution import Maps
+from crec_jax.models.layers import ConvUnit
+
+Unit = functools.partial(ConvUnit, activation=nn.silu)
+
+
+class Bottleneck(nn.Module):
+    """A residual 1x1 and 3x3."""
+
+    @nn.compact
+    def __call__(self, x: Maps, train: bool) -> Maps:
+        width = x.shape[-1]
+        return x + Unit(width, 3, name="cv2")(Unit(width, name="cv1")(x, train), train)
+
+
+class CspBlock(nn.Module):
+    """Half the channels pass through bottlenecks, and half pass them by."""
+
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: Maps, train: bool) -> Maps:
+        width = x.shape[-1]
+        deep = Unit(width // 2, name="cv1")(x, train)
+        for index in range(self.depth):
+            deep = Bottleneck(name=f"m_{index}")(deep, train)
+        return Unit(width, name="cv3")([deep, Unit(width // 2, name="cv2")(x, train)], train)
+
+
+class Sppf(nn.Module):
+    """Spatial pyramid pooling by three chained 5x5 max-pools."""
+
+    @nn.compact
+    def __call__(self, x: Maps, train: bool) -> Maps:
+        maps = [Unit(x.shape[-1] // 2, name="cv1")(x, train)]
+        for _ in range(3):
+            maps.append(_max_along(_max_along(maps[-1], -2), -3))
+        return Unit(x.shape[-1], name="cv2")(maps, train)
+
+
+def _max_along(x: Maps, axis: int) -> Maps:
+    window = (5, 1) if axis == -3 else (1, 5)
+    return nn.max_pool(x, window, padding="SAME")
+
+
+class CspDarkNet(nn.Module):
+    """A stem, then a stride-2 unit and a CSP block per stage. Gives the last stages' maps."""
+
+    widths: Sequence[int]  # The stem's, then each stage's.
+    depths: Sequence[int]
+    frozen: bool  # All but the last CSP block and SPPF.
+    scales: int = 3  # The paper's K.
+
+    @nn.compact
+    def __call__(self, x: Maps, train: bool) -> list[Maps]:
+        train_trunk = train and not self.frozen
+        x = Unit(self.widths[0], 6, 2, name="model_0")(x, train_trunk)
+        maps = []
+        for stage, (width, depth) in enumerate(zip(self.widths[1:], self.depths, strict=True), 1):
+            x = Unit(width, 3, 2, name=f"model_{2 * stage - 1}")(x, train_trunk)
+            is_last = stage == len(self.depths)
+            x = CspBlock(depth, name=f"model_{2 * stage}")(x, train if is_last else train_trunk)
+            maps.append(x)
+        return [*maps[-self.scales : -1], Sppf(name=f"model_{2 * len(self.depths) + 1}")(x, train)]
+
+
+def trunk_layers(stages: int) -> list[str]:
+    """The layers that `frozen` covers."""
+    return [f"model_{index}" for index in range(2 * stages)]
+
+
+def to_unit_range(image: jax.Array, dtype: jnp.dtype) -> Maps:
+    """Photos travel to the device as uint8, a quarter of the bytes."""
+    return (image.astype(jnp.float32) / 255).astype(dtype)

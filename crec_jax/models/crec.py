@@ -1,0 +1,90 @@
+"""The C-REC network, at any size."""
+
+from collections.abc import Mapping, Sequence
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from crec_jax.models.backbone import CspDarkNet, to_unit_range
+from crec_jax.models.convolution import Maps
+from crec_jax.models.fusion import DualBranchFusion, mean_over_words
+from crec_jax.models.heads import BoxHead, CounterfactualHead, decode_grid
+from crec_jax.models.language import TextEncoder
+from crec_jax.models.layers import ConvUnit
+from crec_jax.models.neck import EarlyFusion, Neck
+from crec_jax.models.outputs import Outputs
+
+
+class CRec(nn.Module):
+    """`encode_photos` runs once per photo; `answer` runs for each of its queries."""
+
+    backbone_widths: Sequence[int]
+    backbone_depths: Sequence[int]
+    freeze_backbone: bool
+    scales: int
+    vocabulary_size: int
+    word_width: int
+    text_width: int
+    text_heads: int
+    dropout: float
+    width: int
+    attention: str
+    fusion: str
+    alpha_box: float
+    alpha_counterfactual: float
+    counterfactual_hidden: int
+    dtype: jnp.dtype
+
+    def setup(self) -> None:
+        self.backbone = CspDarkNet(
+            self.backbone_widths, self.backbone_depths, self.freeze_backbone, self.scales
+        )
+        self.project = [ConvUnit(self.width) for _ in range(self.scales)]
+        self.text = TextEncoder(
+            self.vocabulary_size,
+            self.word_width,
+            self.text_width,
+            self.text_heads,
+            self.dropout,
+            self.dtype,
+        )
+        self.early = [EarlyFusion() for _ in range(self.scales)]
+        self.neck = Neck(self.width)
+        self.daf = DualBranchFusion(
+            self.attention, self.fusion, self.alpha_box, self.alpha_counterfactual
+        )
+        self.box_head = BoxHead()
+        self.counterfactual_head = CounterfactualHead(self.counterfactual_hidden)
+        self.contrast = nn.Dense(self.text_width)
+
+    def encode_photos(self, photo: Mapping[str, Array], train: bool) -> list[Maps]:
+        """The backbone, and the photo's side of early fusion."""
+        maps = self.backbone(to_unit_range(photo["image"], self.dtype), train)
+        return [project(x, train) for project, x in zip(self.project, maps, strict=True)]
+
+    def embed_queries(self, query: Mapping[str, Array], train: bool) -> Float[Array, "*B C"]:
+        """F_t."""
+        return self.text(query["tokens"], query["word_mask"], train).astype(jnp.float32)
+
+    def answer(self, features: Sequence[Maps], query: Mapping[str, Array], train: bool) -> Outputs:
+        """Everything that depends on the query."""
+        tokens, word_mask = query["tokens"], query["word_mask"]
+        text = self.text(tokens, word_mask, train)
+        words = self.text(tokens[..., None], word_mask[..., None], train)  # F_a, for every word.
+        maps = [fuse(x, text, train) for fuse, x in zip(self.early, features, strict=True)]
+        grid = self.neck(maps, train)
+        fused = self.daf(
+            grid.reshape(*text.shape[:2], -1, self.width), text, words, word_mask, train
+        )
+        raw = self.box_head(fused.for_box.reshape(grid.shape), train)
+        boxes, box_logits, cells = decode_grid(raw, stride=2 ** len(self.backbone_widths))
+        return Outputs(
+            boxes=boxes,
+            box_logits=box_logits,
+            word_logits=self.counterfactual_head(fused.for_words),
+            fusion=self.contrast(mean_over_words(fused.for_words, word_mask).astype(jnp.float32)),
+            text=text.astype(jnp.float32),
+            attention=fused.attention,
+            regions=cells,
+        )

@@ -1,0 +1,136 @@
+"""Dual-branch attentive fusion (DAF), the paper's Eq. 2-5."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from crec_jax.models.layers import BatchNorm, leaky_relu, moments
+
+_RELEASE_HEADS = 2
+
+
+class Attend(nn.Module):
+    """Collects the cells that match each of M conditions, and diffuses the result back over them.
+
+    Returns the fused cells and the collecting attention.
+    """
+
+    kind: str
+
+    @nn.compact
+    def __call__(
+        self,
+        cells: Float[Array, "*B N C"],
+        conditions: Float[Array, "*B M D"],
+        mask: Bool[Array, "*B M"],
+        train: bool,
+    ) -> tuple[Float[Array, "*B M N C"], Float[Array, "*B M N"]]:
+        width, dtype = cells.shape[-1], cells.dtype
+        heads = 1 if self.kind == "paper" else _RELEASE_HEADS
+
+        def project(x: Array, name: str) -> Array:
+            y = nn.Dense(width, dtype=dtype, name=name)(x).reshape(*x.shape[:-1], heads, -1)
+            return nn.sigmoid(y) if self.kind == "paper" else y  # Eq. 2.
+
+        def scores(queries: Array, name: str) -> Array:
+            keys = project(cells, name)
+            return jnp.einsum(
+                "...mhc,...nhc->...mhn", queries, keys, preferred_element_type="float32"
+            )
+
+        queries = project(conditions, "query")
+        if self.kind == "paper":
+            collect = nn.softmax(scores(queries, "collect")[..., 0, :])  # Eq. 3.
+            diffuse = nn.softmax(scores(project(conditions, "query_diffuse"), "diffuse")[..., 0, :])
+            collected = collect.astype(dtype) @ cells
+            update = diffuse.astype(dtype)[..., None] * collected[..., None, :]
+            return cells[..., None, :, :] + update, collect  # Eq. 4.
+
+        queries = queries * (width // heads) ** -0.5
+        collect = nn.softmax(scores(queries, "collect"))
+        diffuse = nn.sigmoid(scores(queries, "diffuse")).astype(dtype)
+        collected = jnp.einsum(
+            "...mhn,...nhc->...mhc", collect.astype(dtype), project(cells, "value")
+        )
+        # The 1x1 convolution is linear, so it can act on one vector before that is spread N times.
+        shape = (heads, width // heads, width)
+        kernel = self.param("out", nn.initializers.lecun_normal(in_axis=(0, 1)), shape)
+        collected = jnp.einsum("...hc,hcd->...hd", collected, kernel.astype(dtype))
+        update = sum(diffuse[..., h, :, None] * collected[..., h, None, :] for h in range(heads))
+        scale, shift = BatchNorm(width, name="bn")(
+            moments(update, mask[..., None]) if train else None
+        )
+        fused = cells[..., None, :, :] + (update * scale + shift).astype(dtype)
+        return leaky_relu(fused), collect.mean(-2)
+
+
+class Fused(NamedTuple):
+    """F_f of Eq. 5, for each head."""
+
+    for_box: Float[Array, "P Q N C"]
+    for_words: Float[Array, "P Q L C"]  # Average-pooled, with each word in turn as the attribute.
+    attention: Float[Array, "P Q N"]
+
+
+class DualBranchFusion(nn.Module):
+    """Fuses the cells with the query, and with each of its words. `order` is Table 8's method."""
+
+    attention: str
+    order: str
+    alpha_box: float
+    alpha_counterfactual: float
+
+    @nn.compact
+    def __call__(
+        self,
+        cells: Float[Array, "P Q N C"],
+        text: Float[Array, "P Q D"],
+        words: Float[Array, "P Q L D"],
+        word_mask: Bool[Array, "P Q L"],
+        train: bool,
+    ) -> Fused:
+        attend = Attend(self.attention, name="attend")
+        text, has_text = text[:, :, None], jnp.ones_like(word_mask[..., :1])
+        length = word_mask.shape[-1]
+
+        if self.order == "text_only":
+            fused, attention = attend(cells, text, has_text, train)
+            return Fused(fused[:, :, 0], fused.mean(-2).repeat(length, 2), attention[:, :, 0])
+
+        if self.order == "parallel":  # One call, since the branches share their weights.
+            conditions = jnp.concatenate([text, words], 2)
+            fused, attention = attend(
+                cells, conditions, jnp.concatenate([has_text, word_mask], 2), train
+            )
+            for_box, pooled = fused[:, :, 0], fused.mean(-2)
+            if (alpha := self.alpha_box) != 1:
+                for_box = alpha * for_box + (1 - alpha) * mean_over_words(
+                    fused[:, :, 1:], word_mask
+                )
+            alpha = self.alpha_counterfactual
+            for_words = alpha * pooled[:, :, :1] + (1 - alpha) * pooled[:, :, 1:]
+            return Fused(for_box, for_words, attention[:, :, 0])
+
+        second = Attend(self.attention, name="attend_second")
+        if self.order == "text_first":
+            fused, attention = attend(cells, text, has_text, train)
+            fused, attention = (
+                second(fused[:, :, 0], words, word_mask, train)[0],
+                attention[:, :, 0],
+            )
+        else:
+            fused, _ = attend(cells, words, word_mask, train)
+            texts = text.repeat(length, 2)[..., None, :]
+            fused, attention = second(fused, texts, word_mask[..., None], train)
+            fused, attention = fused[:, :, :, 0], mean_over_words(attention[:, :, :, 0], word_mask)
+        return Fused(mean_over_words(fused, word_mask), fused.mean(-2), attention)
+
+
+def mean_over_words(
+    x: Float[Array, "P Q L *rest"], word_mask: Bool[Array, "P Q L"]
+) -> Float[Array, "P Q *rest"]:
+    """Stands in for the attribute word wherever a result must not depend on naming one."""
+    weights = word_mask / jnp.maximum(word_mask.sum(-1, keepdims=True), 1)
+    return jnp.einsum("pql,pql...->pq...", weights.astype(x.dtype), x)

@@ -1,0 +1,50 @@
+"""The box head and the counterfactual head, which share nothing."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from crec_jax.models.convolution import Maps
+from crec_jax.models.layers import ConvUnit
+
+_MAX_LOG_SIZE = 10.0  # Keeps exp, and the areas built on it, finite.
+
+
+class BoxHead(nn.Module):
+    """Gives each cell tx, ty, tw, th and a confidence logit."""
+
+    @nn.compact
+    def __call__(self, x: Maps, train: bool) -> Float[Array, "*B H W 5"]:
+        width = x.shape[-1] // 2
+        for name, size in (("reduce", 1), ("first", 3), ("second", 3)):
+            x = ConvUnit(width, size, activation=nn.silu, name=name)(x, train)
+        # Each cell starts by predicting itself, with a low confidence.
+        start = nn.initializers.constant(jnp.array([0.5, 0.5, 0.0, 0.0, -3.0]))
+        out = nn.Dense(5, kernel_init=nn.initializers.normal(0.01), bias_init=start, name="out")
+        return out(x.astype(jnp.float32))
+
+
+class CounterfactualHead(nn.Module):
+    """Two dense layers give two logits; their difference is the log-odds of a counterfactual."""
+
+    hidden: int
+
+    @nn.compact
+    def __call__(self, pooled: Float[Array, "*B C"]) -> Float[Array, "*B"]:
+        hidden = nn.relu(nn.Dense(self.hidden, name="hidden")(pooled.astype(jnp.float32)))
+        logits = nn.Dense(2, name="out")(hidden)
+        return logits[..., 1] - logits[..., 0]
+
+
+def decode_grid(
+    raw: Float[Array, "*B H W 5"], stride: int
+) -> tuple[Float[Array, "*B N 4"], Float[Array, "*B N"], Float[Array, "*B N 4"]]:
+    """Turns the box head's values into boxes, confidence logits and the cells' own extents."""
+    rows, columns = jnp.indices(raw.shape[-3:-1]).reshape(2, -1)
+    corners = jnp.stack([columns, rows], -1).astype(jnp.float32)
+    raw = raw.reshape(*raw.shape[:-3], -1, 5)
+    centres = raw[..., :2] + corners
+    halves = jnp.exp(jnp.minimum(raw[..., 2:4], _MAX_LOG_SIZE)) / 2
+    boxes = jnp.concatenate([centres - halves, centres + halves], -1) * stride
+    cells = jnp.concatenate([corners, corners + 1], -1) * stride
+    return boxes, raw[..., 4], jnp.broadcast_to(cells, boxes.shape)

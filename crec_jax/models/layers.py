@@ -1,0 +1,95 @@
+"""BatchNorm and the convolution unit that the whole network is built from."""
+
+from collections.abc import Callable, Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from crec_jax.models.convolution import Maps, convolve
+from crec_jax.models.outputs import DEVICE_AXIS
+
+Activation = Callable[[Array], Array]
+Moments = tuple[Float[Array, " C"], Float[Array, " C"], Float[Array, ""]]  # Sums of x, x*x and 1.
+
+MOMENTUM = 0.9
+EPSILON = 1e-5
+# A truncated normal, Flax's default, takes several times as long to compile.
+KERNEL_INIT = nn.initializers.lecun_uniform()
+
+
+def leaky_relu(x: Array) -> Array:
+    """The activation outside the backbone and the box head."""
+    return nn.leaky_relu(x, 0.1)
+
+
+def channel_sum(x: Float[Array, "*B C"]) -> Float[Array, " C"]:
+    """Sums over every axis but the last, in float32."""
+    return x.reshape(-1, x.shape[-1]).sum(0, dtype=jnp.float32)
+
+
+def moments(x: Float[Array, "*B C"], mask: Bool[Array, "*#B"] | None = None) -> Moments:
+    """What BatchNorm needs to know of a batch, leaving out the positions that `mask` rejects."""
+    x = x.astype(jnp.float32)
+    if mask is None:
+        return channel_sum(x), channel_sum(x * x), jnp.float32(x.size // x.shape[-1])
+    x = jnp.where(mask[..., None], x, 0)
+    count = jnp.broadcast_to(mask, x.shape[:-1]).sum(dtype=jnp.float32)
+    return channel_sum(x), channel_sum(x * x), count
+
+
+class BatchNorm(nn.Module):
+    """BatchNorm across devices, folded into one scale and one shift per channel.
+
+    Unlike Flax's, it takes the batch's moments and not the batch, so that early fusion can get
+    them without building its largest tensor. `None` asks for the running statistics.
+    """
+
+    features: int
+
+    @nn.compact
+    def __call__(self, batch: Moments | None) -> tuple[Float[Array, " C"], Float[Array, " C"]]:
+        shape = (self.features,)
+        scale = self.param("scale", nn.initializers.ones, shape)
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        running_variance = self.variable("batch_stats", "var", jnp.ones, shape)
+        mean, variance = running_mean.value, running_variance.value
+        if batch is not None:
+            total, squares, count = jax.lax.psum(batch, DEVICE_AXIS)
+            mean = total / jnp.maximum(count, 1)
+            variance = jnp.maximum(squares / jnp.maximum(count, 1) - mean * mean, 0)
+            running_mean.value = MOMENTUM * running_mean.value + (1 - MOMENTUM) * mean
+            running_variance.value = MOMENTUM * running_variance.value + (1 - MOMENTUM) * variance
+        scale = scale * jax.lax.rsqrt(variance + EPSILON)
+        return scale, bias - mean * scale
+
+
+class ConvUnit(nn.Module):
+    """Convolution without bias, BatchNorm, activation.
+
+    A list of maps stands for their concatenation along channels, which is never built.
+    `before_norm` is a linear resampling that commutes with a 1x1 convolution, and is cheaper after.
+    """
+
+    features: int
+    size: int = 1
+    stride: int = 1
+    activation: Activation = leaky_relu
+    before_norm: Callable[[Maps], Maps] | None = None
+
+    @nn.compact
+    def __call__(self, x: Maps | Sequence[Maps], train: bool) -> Maps:
+        parts = list(x) if isinstance(x, list | tuple) else [x]
+        shape = (self.size, self.size, sum(part.shape[-1] for part in parts), self.features)
+        kernel = self.param("kernel", KERNEL_INIT, shape).astype(parts[0].dtype)
+        start, y = 0, None
+        for part in parts:
+            term = convolve(part, kernel[:, :, start : start + part.shape[-1]], self.stride)
+            start, y = start + part.shape[-1], term if y is None else y + term
+        assert y is not None
+        if self.before_norm:
+            y = self.before_norm(y)
+        scale, shift = BatchNorm(self.features, name="bn")(moments(y) if train else None)
+        return self.activation((y * scale + shift).astype(y.dtype))

@@ -1,0 +1,1 @@
+"""The `photos` preset: a small trained head over frozen OWL-ViT and SigLIP features."""

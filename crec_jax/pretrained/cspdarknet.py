@@ -1,0 +1,80 @@
+"""Imports the published CSPDarkNet weights, `cspdarknet_coco.pth`."""
+
+import pathlib
+import pickle
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
+
+from input_pipeline.errors import InputError, some_of
+
+WHERE = "It is linked from DATA_PRE_README.md in https://github.com/luogen1996/SimREC."
+
+_LEAVES = {
+    "kernel": "conv.weight",
+    "scale": "weight",
+    "bias": "bias",
+    "mean": "running_mean",
+    "var": "running_var",
+}
+
+
+def import_backbone(path: str, like: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads the file into variables shaped as `like`, those of a `CspDarkNet`. Every key must fit."""
+    tensors = _read(pathlib.Path(path).expanduser())
+    wanted = {
+        _published_key(place): (place, x.shape)
+        for place, x in traverse_util.flatten_dict(like).items()
+    }
+    arrays = {
+        key: x.transpose(2, 3, 1, 0) if x.ndim == 4 else x
+        for key, x in tensors.items()
+        if not key.endswith("num_batches_tracked")
+    }
+    faults = {
+        "missing": [key for key in wanted if key not in arrays],
+        "unexpected": [key for key in arrays if key not in wanted],
+        "of the wrong shape": [
+            k for k, x in arrays.items() if k in wanted and x.shape != wanted[k][1]
+        ],
+    }
+    if any(faults.values()):
+        found = "; ".join(
+            f"{len(keys)} {fault} ({some_of(keys)})" for fault, keys in faults.items() if keys
+        )
+        raise InputError(f"{path} doesn't fit this backbone. Its keys: {found}.")
+    return traverse_util.unflatten_dict(
+        {place: arrays[key].astype(np.float32) for key, (place, _) in wanted.items()}
+    )
+
+
+def _published_key(place: tuple[str, ...]) -> str:
+    """("params", "model_2", "m_0", "cv1", "kernel") is "model.2.m.0.cv1.conv.weight"."""
+    return ".".join([*(re.sub(r"_(\d)", r".\1", name) for name in place[1:-1]), _LEAVES[place[-1]]])
+
+
+def _read(path: pathlib.Path) -> dict[str, np.ndarray]:
+    if path.suffix == ".safetensors":
+        try:
+            return safetensors.numpy.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{path} is not a whole safetensors file: {error}") from error
+    try:
+        import torch
+    except ImportError as error:
+        raise InputError(
+            f"Reading {path} needs PyTorch: install the extra, pip install '.[torch]'."
+        ) from error
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise InputError(f"{path} is damaged, or holds more than plain tensors. {WHERE}") from error
+    tensors = content.get("state_dict", content) if isinstance(content, Mapping) else None
+    if not tensors or not all(map(torch.is_tensor, tensors.values())):
+        raise InputError(f"{path} is not a dictionary of tensors. {WHERE}")
+    return {key: x.detach().float().numpy() for key, x in tensors.items()}

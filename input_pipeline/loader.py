@@ -1,0 +1,213 @@
+"""grain streams: endless for training, padded and masked for evaluation."""
+
+import contextlib
+import dataclasses
+import functools
+import signal
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+
+from input_pipeline.boxes import Frame, clip_to_photo
+from input_pipeline.errors import InputError
+from input_pipeline.featurizer import Arrays, Featurizer
+from input_pipeline.records import Photo
+from input_pipeline.stages import Stage
+from input_pipeline.text import Words, mirror_words
+
+Request = tuple[Photo, Sequence[Words]]
+
+
+class Batch(NamedTuple):
+    """One training step's input. Every array starts with devices x photos."""
+
+    photo: Arrays
+    # The rest have a third axis, of queries.
+    query: Arrays
+    negative: Arrays  # A fourth axis lists a true query's negatives.
+    negative_mask: np.ndarray
+    box: np.ndarray  # On the canvas; zeros for a counterfactual.
+    is_counterfactual: np.ndarray
+    attribute: np.ndarray  # The edited word's index, or -1.
+    is_real: np.ndarray  # False for the repeats that fill a photo's spare places.
+    is_judged: np.ndarray  # Whether the counterfactual head learns from this row.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a global batch of photos is shared out."""
+
+    photos: int
+    devices: int = 1  # On this host.
+    host: int = 0
+    hosts: int = 1
+
+
+class TrainingBatches:
+    """A host's batch for each step of a stage. It depends on the seed and the step alone.
+
+    So a run resumes without any iterator state, and sees the same photos on any topology.
+    """
+
+    def __init__(
+        self, stage: Stage, featurizer: Featurizer, layout: Layout, negatives: int, seed: int
+    ) -> None:
+        self._stage, self._featurizer, self._layout = stage, featurizer, layout
+        self._negatives, self._seed = negatives, seed
+        chunks = stage.chunks()
+        self._epoch_length = len(chunks)
+        self._order = grain.MapDataset.source(chunks).shuffle(seed).repeat()
+
+    def __call__(self, step: int) -> Batch:
+        layout = self._layout
+        share = layout.photos // layout.hosts
+        first = step * layout.photos + layout.host * share
+        return _stack(
+            [self._example(index) for index in range(first, first + share)], layout.devices
+        )
+
+    def _example(self, index: int) -> Batch:
+        stage, encode = self._stage, self._featurizer.encode
+        photo, chunk = self._order[index]
+        rows = stage.rows(
+            photo, chunk, np.random.default_rng([self._seed, index // self._epoch_length, photo, 1])
+        )
+        is_real = np.arange(stage.queries) < len(rows)
+        # Repeats, unlike blanks, leave BatchNorm's statistics true to the data.
+        rows = [rows[place % len(rows)] for place in range(stage.queries)]
+        rng = np.random.default_rng([self._seed, index])
+        arrays, frame = self._featurizer.view(stage.photos[photo][0], rng)
+        turn = mirror_words if frame.mirrored else tuple
+        query = encode([turn(row.query) for row in rows])
+
+        is_counterfactual = np.array([row.is_counterfactual for row in rows])
+        boxes = [
+            clip_to_photo(r.box, frame.photo_size, r.origin) if r.box else (0, 0, 0, 0)
+            for r in rows
+        ]
+        attribute = np.array(
+            [-1 if row.attribute_index is None else row.attribute_index for row in rows]
+        )
+        # If the edited word is cut off or unknown, both rows look alike, and the label is noise.
+        is_seen = np.pad(query["word_mask"], [(0, 0), (0, 1)])[
+            np.arange(len(rows)), np.minimum(attribute, query["word_mask"].shape[1])
+        ]
+        is_fair = (is_seen | (attribute < 0)) & query["word_mask"].any(-1)
+
+        slots = range(self._negatives)
+        drawn = [
+            [row.counterparts[i] for i in rng.permutation(len(row.counterparts))] if row.box else []
+            for row in rows
+        ]
+        negative = encode(
+            [
+                turn(ours[k] if k < len(ours) else row.query)
+                for ours, row in zip(drawn, rows, strict=True)
+                for k in slots
+            ]
+        )
+        is_judged = is_real & is_fair & stage.is_judged
+        return Batch(
+            photo=arrays,
+            query=query,
+            negative={
+                name: x.reshape(len(rows), len(slots), *x.shape[1:]) for name, x in negative.items()
+            },
+            negative_mask=np.array([[k < len(ours) for k in slots] for ours in drawn])
+            & is_judged[:, None],
+            box=(frame.to_canvas(boxes) * ~is_counterfactual[:, None]).astype(np.float32),
+            is_counterfactual=is_counterfactual,
+            attribute=np.where(is_seen, attribute, -1).astype(np.int32),
+            is_real=is_real & (is_fair | ~is_counterfactual),
+            is_judged=is_judged,
+        )
+
+
+def batch_of_run(stages: Sequence[Any], boundary: int, step: int) -> Batch:
+    """The batch after `step` finished steps, from two `TrainingBatches` that meet at `boundary`."""
+    return stages[0](step) if step < boundary else stages[1](step - boundary)
+
+
+class PhotoBatch(NamedTuple):
+    """Photos to answer queries on. The queries come in rounds, so that any number fits one shape."""
+
+    photo: Arrays  # Devices x photos.
+    query: Arrays  # Rounds x devices x slots.
+    photo_index: np.ndarray  # Rounds x devices x slots: which of the device's photos is asked.
+    places: list[tuple[int, int, int]]  # Round, device and slot of each real query, in order.
+    frames: list[Frame]  # One for each real query.
+
+
+def photo_batch(
+    requests: Sequence[Request], featurizer: Featurizer, devices: int, photos: int, slots: int
+) -> PhotoBatch:
+    """Packs at most `devices` x `photos` requests."""
+    views = [featurizer.view(photo, None) for photo, _ in requests]
+    filled, places, frames, owners = [0] * devices, [], [], []
+    for index, (_, queries) in enumerate(requests):
+        device, owner = divmod(index, photos)
+        for _ in queries:
+            places.append((filled[device] // slots, device, filled[device] % slots))
+            frames.append(views[index].frame)
+            owners.append(owner)
+            filled[device] += 1
+    # Spare slots repeat the first query; their answers are never read.
+    rows = np.zeros((-(-max(filled) // slots), devices, slots), np.intp)
+    rows[tuple(np.transpose(places))] = np.arange(len(places))
+    query = featurizer.encode([query for _, queries in requests for query in queries])
+    return PhotoBatch(
+        photo=_stack(
+            [views[index % len(views)].arrays for index in range(devices * photos)], devices
+        ),
+        query={name: x[rows] for name, x in query.items()},
+        photo_index=np.array(owners, np.int32)[rows],
+        places=places,
+        frames=frames,
+    )
+
+
+@contextlib.contextmanager
+def stream(make: Any, items: Sequence[Any], workers: int) -> Iterator[Iterator[Any]]:
+    """Yields `make(item)` for each item in order, made ahead in threads or `workers` processes."""
+    options = grain.ReadOptions(num_threads=1 if workers else 2, prefetch_buffer_size=4)
+    made = grain.MapDataset.source(items).map(functools.partial(_carry_errors, make))
+    dataset = made.to_iter_dataset(options)
+    if workers:
+        processes = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
+        dataset = dataset.mp_prefetch(processes, worker_init_fn=_leave_signals_to_parent)
+    iterator = iter(dataset)
+    try:
+        yield map(_raise_errors, iterator)
+    finally:
+        iterator.close()  # Or the workers' shared memory leaks.
+
+
+def _leave_signals_to_parent(worker: int, workers: int) -> None:
+    """Ctrl-C and Slurm signal every process, but the parent needs batches until it has saved."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _carry_errors(make: Any, item: Any) -> Any:
+    """grain would wrap the error in its own, and the user would get a traceback."""
+    try:
+        return make(item)
+    except InputError as error:
+        return error
+
+
+def _raise_errors(item: Any) -> Any:
+    if isinstance(item, InputError):
+        raise item
+    return item
+
+
+def _stack(examples: Sequence[Any], devices: int) -> Any:
+    first = examples[0]
+    if isinstance(first, dict):
+        return {name: _stack([example[name] for example in examples], devices) for name in first}
+    if isinstance(first, Batch):
+        return Batch(*(_stack(parts, devices) for parts in zip(*examples, strict=True)))
+    return np.stack(examples).reshape(devices, len(examples) // devices, *np.shape(first))

@@ -1,0 +1,39 @@
+"""The featurizer of the paper's network: letterboxed pixels and word numbers."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from input_pipeline.featurizer import Arrays, View
+from input_pipeline.images import letterbox
+from input_pipeline.records import Photo
+from input_pipeline.text import Words
+from input_pipeline.vocabulary import Vocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class PixelFeaturizer:
+    """Scale is jittered inside one canvas, since each canvas size would be another compile."""
+
+    vocabulary: Vocabulary
+    image_size: int
+    max_words: int
+    min_scale: float
+    flip: bool
+
+    def view(self, photo: Photo, rng: np.random.Generator | None) -> View:
+        """The photo on its canvas: centred, or with a random scale, position and mirroring."""
+        if rng is None:
+            image, frame = letterbox(photo.load(), self.image_size)
+        else:
+            scale, (x, y, coin) = rng.uniform(self.min_scale, 1), rng.random(3)
+            position = (x, y) if self.min_scale < 1 else (0.5, 0.5)
+            image, frame = letterbox(
+                photo.load(), self.image_size, scale, position, bool(self.flip and coin < 0.5)
+            )
+        return View({"image": image}, frame)
+
+    def encode(self, queries: Sequence[Words]) -> Arrays:
+        """`tokens` and `word_mask`."""
+        return self.vocabulary.encode(queries, self.max_words)

@@ -1,0 +1,135 @@
+"""True queries on the built-in scenes, each with a one-word counterfactual checked against it.
+
+Scenes and queries treat all colours alike, all shapes alike, and so on. Swapping two values
+therefore turns each pair into an equally likely pair with the labels exchanged, and the text alone
+says nothing about the label.
+"""
+
+import random
+from collections.abc import Iterator
+
+from input_pipeline.records import AttributeType, Record
+from input_pipeline.sources.scenes import LOOKS, SHAPES, SIDE, Scene, Thing, make_scene
+from input_pipeline.text import Words
+
+Description = dict[str, str]  # Some of size, fill, color, shape, location, relation and anchor.
+
+_TYPES = {
+    "size": AttributeType.SIZE,
+    "fill": AttributeType.GENERIC,
+    "color": AttributeType.COLOR,
+    "shape": AttributeType.HEAD_NOUN,
+    "location": AttributeType.ABSOLUTE_LOCATION,
+    "relation": AttributeType.RELATION,
+    "anchor": AttributeType.RELATION_OBJECT,
+}
+# The axis that each word speaks of, and its sign.
+_LOCATIONS = {"left": (0, -1), "right": (0, 1), "top": (1, -1), "bottom": (1, 1)}
+_RELATIONS = {"left": (0, -1), "right": (0, 1), "above": (1, -1), "below": (1, 1)}
+# A location or relation holds clearly from this many pixels on, and not at all below zero.
+# Queries that hinge on the doubtful zone between are never asked.
+_CLEAR_LOCATION = 16
+_CLEAR_RELATION = 24
+
+
+def scene_records(split: str, count: int, pairs_per_scene: int, seed: int) -> list[Record]:
+    """Pairs on `count` scenes. The split's name is part of each scene's seed."""
+    records = []
+    for index in range(count):
+        key = f"scene-{seed}-{split}-{index}"
+        records += _pairs(make_scene(key), split, pairs_per_scene, random.Random(f"{key}-queries"))
+    return records
+
+
+def _pairs(scene: Scene, split: str, count: int, rng: random.Random) -> Iterator[Record]:
+    asked: set[Words] = set()
+    for _ in range(30 * count):
+        target = rng.choice(scene.things)
+        true = _describe(target, scene, rng)
+        if not true or _fitting(true, scene) != [target]:
+            continue
+        field = rng.choice(list(true))
+        edits = [true | {field: value} for value in _alternatives(true, field)]
+        edits = [edit for edit in edits if not _fitting(edit, scene)]
+        query = _words(true)
+        if not edits or query in asked:
+            continue
+        negatives = tuple(map(_words, rng.sample(edits, len(edits))))
+        index = next(i for i, word in enumerate(query) if word != negatives[0][i])
+        edited = (index, _TYPES[field], None, str(scene.key))
+        yield Record(scene, query, target.box, split, negatives, *edited)
+        yield Record(scene, negatives[0], None, split, (query,), *edited)
+        asked.add(query)
+        if len(asked) == count:
+            return
+
+
+def _describe(target: Thing, scene: Scene, rng: random.Random) -> Description | None:
+    """A random description that is clearly true of the target, or None if the draw isn't."""
+    names = [
+        name
+        for name in LOOKS
+        if name == "shape" or rng.random() < (0.6 if name == "color" else 0.35)
+    ]
+    description = {name: getattr(target, name) for name in names}
+    kind = rng.random()
+    if kind < 0.35:
+        location = rng.choice(list(_LOCATIONS))
+        is_clear = _offset(target, (SIDE / 2, SIDE / 2), _LOCATIONS[location]) >= _CLEAR_LOCATION
+        return description | {"location": location} if is_clear else None
+    if kind < 0.75:
+        relation, anchor = rng.choice(list(_RELATIONS)), rng.choice(scene.things)
+        is_clear = _offset(target, anchor.centre, _RELATIONS[relation]) >= _CLEAR_RELATION
+        if not is_clear or anchor.shape == target.shape:
+            return None
+        return description | {"relation": relation, "anchor": anchor.shape}
+    return description
+
+
+def _offset(thing: Thing, origin: tuple[float, float], direction: tuple[int, int]) -> float:
+    axis, sign = direction
+    return sign * (thing.centre[axis] - origin[axis])
+
+
+def _fitting(description: Description, scene: Scene) -> list[Thing]:
+    """The objects that fit, even if only just."""
+    things = list(scene.things)
+    for name, value in description.items():
+        if name in LOOKS:
+            things = [thing for thing in things if getattr(thing, name) == value]
+        elif name == "location":
+            things = [t for t in things if _offset(t, (SIDE / 2, SIDE / 2), _LOCATIONS[value]) >= 0]
+        elif name == "relation":
+            anchors = [
+                thing.centre for thing in scene.things if thing.shape == description["anchor"]
+            ]
+            things = [
+                t for t in things if any(_offset(t, a, _RELATIONS[value]) >= 0 for a in anchors)
+            ]
+    return things
+
+
+def _alternatives(description: Description, field: str) -> list[str]:
+    if field in ("location", "relation"):
+        words = _LOCATIONS if field == "location" else _RELATIONS
+        axis, sign = words[description[field]]
+        return [word for word, direction in words.items() if direction == (axis, -sign)]
+    # No true query names one shape twice, so no counterfactual may.
+    taken = (description[field], description["shape"], description.get("anchor"))
+    return [
+        value for value in (SHAPES if field == "anchor" else LOOKS[field]) if value not in taken
+    ]
+
+
+def _words(description: Description) -> Words:
+    words = [description[name] for name in LOOKS if name in description]
+    if location := description.get("location"):
+        words += ["at" if _LOCATIONS[location][0] else "on", "the", location]
+    if relation := description.get("relation"):
+        words += [
+            relation,
+            *([] if _RELATIONS[relation][0] else ["of"]),
+            "the",
+            description["anchor"],
+        ]
+    return tuple(words)

@@ -1,0 +1,119 @@
+"""The built-in scenes: a few coloured shapes, most of them look-alikes, made from a seed."""
+
+import dataclasses
+import io
+import random
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw
+
+from input_pipeline.boxes import Box, Size
+from input_pipeline.records import Photo
+
+SIDE = 128
+SHAPES = ("circle", "square", "triangle", "diamond")
+COLORS = {
+    "red": (230, 50, 40),
+    "green": (50, 190, 70),
+    "blue": (60, 110, 250),
+    "yellow": (245, 220, 50),
+    "purple": (190, 70, 220),
+    "white": (240, 240, 240),
+}
+SIZES = {"small": (26, 30), "large": (42, 46)}
+FILLS = ("solid", "hollow")
+LOOKS = {"size": tuple(SIZES), "fill": FILLS, "color": tuple(COLORS), "shape": SHAPES}
+
+_GAP = 2
+_STROKE = 5
+
+
+class Thing(NamedTuple):
+    """An object in a scene."""
+
+    size: str
+    fill: str
+    color: str
+    shape: str
+    box: Box
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        """x, y."""
+        return (self.box[0] + self.box[2]) / 2, (self.box[1] + self.box[3]) / 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scene(Photo):
+    """A photo that is drawn when it is asked for."""
+
+    things: tuple[Thing, ...]
+
+    def load(self) -> Image.Image:
+        """Draws the scene."""
+        image = Image.new("RGB", self.size(), (30, 30, 36))
+        for thing in self.things:
+            _draw(ImageDraw.Draw(image), thing)
+        return image
+
+    def read(self) -> bytes:
+        """The scene as a PNG file."""
+        file = io.BytesIO()
+        self.load().save(file, "PNG")
+        return file.getvalue()
+
+    def size(self) -> Size:
+        """Every scene has the same size."""
+        return SIDE, SIDE
+
+
+def make_scene(key: str) -> Scene:
+    """The scene that a key stands for: three to five objects, each a variation on an earlier one."""
+    rng = random.Random(key)
+    looks = [{name: rng.choice(values) for name, values in LOOKS.items()}]
+    for _ in range(rng.randint(2, 4)):
+        look = dict(rng.choice(looks))
+        for name in rng.sample(list(LOOKS), rng.choice((1, 1, 2, 3))):
+            look[name] = rng.choice([value for value in LOOKS[name] if value != look[name]])
+        looks.append(look)
+    while True:
+        boxes = _place([rng.randint(*SIZES[look["size"]]) for look in looks], rng)
+        if boxes:
+            return Scene(
+                key, tuple(Thing(**look, box=box) for look, box in zip(looks, boxes, strict=True))
+            )
+        # Five large objects don't fit. Dropping one object keeps small and large near even.
+        if len(looks) > 3 and rng.random() < 0.1:
+            looks.pop()
+
+
+def _place(sides: list[int], rng: random.Random) -> list[Box] | None:
+    boxes: list[Box] = []
+    for side in sides:
+        for _ in range(20):
+            x, y = rng.randint(0, SIDE - side), rng.randint(0, SIDE - side)
+            if all(
+                max(b[0] - x - side, x - b[2], b[1] - y - side, y - b[3]) >= _GAP for b in boxes
+            ):
+                boxes.append((x, y, x + side, y + side))
+                break
+        else:
+            return None
+    return boxes
+
+
+def _draw(pen: ImageDraw.ImageDraw, thing: Thing) -> None:
+    left, top, right, bottom = thing.box
+    right, bottom = right - 1, bottom - 1  # Pillow's corners are inclusive.
+    x, y = (left + right) / 2, (top + bottom) / 2
+    color = COLORS[thing.color]
+    fill = color if thing.fill == "solid" else None
+    if thing.shape == "circle":
+        pen.ellipse((left, top, right, bottom), fill, color, _STROKE)
+        return
+    corners = {
+        "square": [(left, top), (right, top), (right, bottom), (left, bottom)],
+        "triangle": [(x, top), (right, bottom), (left, bottom)],
+        "diamond": [(x, top), (right, y), (x, bottom), (left, y)],
+    }
+    pen.polygon(corners[thing.shape], fill, color, _STROKE)

@@ -1,0 +1,65 @@
+import random
+
+import pytest
+
+from crec_jax.generation import candidates
+
+
+def replacements(expression, word):
+    """All that many draws offer."""
+    attribute = next(a for a in expression.attributes if expression.record.query[a.index] == word)
+    vocabulary, rng = candidates.Vocabulary([expression]), random.Random(0)
+    draws = (vocabulary.replacements(expression, attribute, rng) for _ in range(200))
+    return {entry.word for draw in draws for entry in draw}
+
+
+@pytest.mark.parametrize(
+    ("text", "word", "offered", "refused"),
+    [
+        ("man in blue", "man", "woman lady child", "guy person boy women zebra"),
+        ("left man", "man", "woman zebra pizza", "guy person player"),
+        ("brown animal", "animal", "", "cow dog bus"),
+        ("two zebras", "zebras", "giraffes cows", "giraffe animals"),
+        ("a zebra grazing", "zebra", "giraffe", "elephant"),
+        ("navy shirt", "navy", "red green", "blue dark purple left"),
+        ("left guy", "left", "right middle", "leftmost red"),
+        ("guy on left", "left", "right", "middle center"),
+        ("leftmost guy", "leftmost", "rightmost", "right"),
+        ("big dog", "big", "small little", "large"),
+        ("cat under table", "under", "above", "below beneath"),
+        ("man sitting", "sitting", "standing", "seated crouching"),
+        ("striped tie", "striped", "plaid", "wooden"),
+    ],
+)
+def test_replacements_keep_type_and_grammar_and_differ_in_meaning(
+    expression, text, word, offered, refused
+):
+    words = replacements(expression(text), word)
+    assert set(offered.split()) <= words
+    assert words.isdisjoint(refused.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [
+        ("hot dog", "dog"),
+        ("tennis player", "player"),
+        ("man with his dog", "man"),
+        ("man not in red", "red"),
+        ("second man from left", "left"),
+        ("man walking a dog", "walking"),
+    ],
+)
+def test_words_that_are_left_alone(expression, text, word):
+    assert replacements(expression(text), word) == set()
+
+
+def test_paraphrases_never_narrow_the_meaning(expression):
+    original = expression("big man on navy couch")
+    texts = {" ".join(e.apply(original.record.query)) for e in candidates.paraphrases(original)}
+    assert texts == {
+        "large man on navy couch",
+        "big guy on navy couch",
+        "big man on blue couch",
+        "big man on navy sofa",
+    }

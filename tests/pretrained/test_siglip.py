@@ -1,0 +1,69 @@
+import jax
+import numpy as np
+import pytest
+import transformers
+
+from crec_jax.photos import encoders
+from crec_jax.pretrained import siglip
+from crec_jax.pretrained.hub import Checkpoint
+
+torch = pytest.importorskip("torch")
+
+TOWER = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 8, "intermediate_size": 12}
+
+
+def unit(x):
+    return (x / x.norm(dim=-1, keepdim=True)).numpy()
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    config = transformers.SiglipConfig(
+        text_config=TOWER | {"vocab_size": 30, "max_position_embeddings": 6},
+        vision_config=TOWER | {"image_size": 12, "patch_size": 4},
+    )
+    torch.manual_seed(0)
+    model = transformers.SiglipModel(config).eval().requires_grad_(False)
+    for parameter in model.parameters():  # Zero biases and unit scales would hide a mix-up.
+        parameter.normal_(0, 0.5)
+    folder = tmp_path_factory.mktemp("siglip")
+    model.save_pretrained(folder)
+    return model, Checkpoint(str(folder))
+
+
+def test_a_region_is_transformers_pooling_over_its_own_patches(tiny):
+    model, checkpoint = tiny
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 12, 12, 3), np.uint8)
+    regions = np.ones((2, 2, 9), np.float32)
+    regions[:, 1] = [0, 1, 2, 0, 0, 0, 0, 1, 0]
+    tower, variables = siglip.load_image_tower(checkpoint)
+    found = jax.jit(tower.apply)(variables, pixels, regions)
+
+    expected = model.vision_model(torch.tensor(pixels).permute(0, 3, 1, 2) / 127.5 - 1)
+    np.testing.assert_allclose(found[:, 0], unit(expected.pooler_output), atol=1e-5)
+    part = model.vision_model.head(expected.last_hidden_state[:, [1, 2, 2, 7]])
+    np.testing.assert_allclose(found[:, 1], unit(part), atol=1e-5)
+
+
+def test_texts_match_transformers(tiny):
+    model, checkpoint = tiny
+    ids = np.array([[5, 9, 1, 1, 1, 1], [7, 1, 1, 1, 1, 1]])
+    tower, variables = siglip.load_text_tower(checkpoint)
+    expected = unit(model.text_model(torch.tensor(ids)).pooler_output)
+    np.testing.assert_allclose(jax.jit(tower.apply)(variables, ids), expected, atol=1e-5)
+
+
+def test_published_words_from_a_few_places_are_close_to_transformers():
+    checkpoint = Checkpoint("google/siglip-base-patch16-224")
+    words = ["purple", "rocket", "kneeling"]  # None helped to choose the places.
+    tokenizer = siglip.load_tokenizer(checkpoint)
+    ids = np.array([(tokenizer.encode(word).ids + [1] * 64)[:64] for word in words])
+    model = transformers.SiglipTextModel.from_pretrained(checkpoint.folder).requires_grad_(False)
+    expected = unit(model(torch.tensor(ids)).pooler_output)
+
+    tower, variables = siglip.load_text_tower(checkpoint)
+    embed = jax.jit(tower.apply, static_argnums=(2, 3))
+    found = embed(variables, ids, encoders.SIGLIP_PLACES, encoders.SIGLIP_COUNTS)
+    cosines = np.asarray(found) @ expected.T
+    assert cosines.diagonal().min() > 0.97
+    assert cosines[~np.eye(3, dtype=bool)].max() < 0.9
