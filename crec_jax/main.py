@@ -35,6 +35,14 @@ COMMANDS = {
         "pack photos and records as ArrayRecord",
         "--annotations=pairs.json --images=coco --output=packed",
     ),
+    "pairs": (
+        "make a suite of minimal pairs",
+        "--instances=instances.json --images=coco --output=suite.jsonl",
+    ),
+    "diagnose": (
+        "measure a model on minimal pairs",
+        "--pairs=suite.jsonl --images=coco --model=runs/mine --output=diagnosis",
+    ),
     "benchmark": ("measure speed on this machine", "--output=benchmark.json"),
 }
 

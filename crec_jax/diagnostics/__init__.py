@@ -1,0 +1,1 @@
+"""TransBind's diagnostics: minimal pairs, and what a model does on them."""
