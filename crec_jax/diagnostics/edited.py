@@ -1,0 +1,116 @@
+"""Photos that are made from others when they are asked for, so that a suite holds no pixels."""
+
+import dataclasses
+import hashlib
+import io
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
+
+from input_pipeline.boxes import Size
+from input_pipeline.records import Photo
+
+Polygon = tuple[float, ...]  # x, y, x, y, ... as in COCO.
+Rgb = tuple[int, int, int]
+
+# A recoloured object keeps its shading, flattened by this power and kept within these bounds,
+# so that a black or a white object takes the colour as plainly as a grey one.
+_SHADING_POWER = 0.6
+_SHADING_RANGE = (0.45, 1.3)
+_SHADING_FLOOR = 24
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class EditedPhoto(Photo):
+    """A photo derived from `original`."""
+
+    original: Photo
+
+    @property
+    def name(self) -> str:
+        return self.original.name
+
+    def read(self) -> bytes:
+        """The edited pixels as a PNG file."""
+        file = io.BytesIO()
+        self.load().save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+    def size(self) -> Size:
+        return self.original.size()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mirrored(EditedPhoto):
+    """Left and right exchanged."""
+
+    def load(self) -> Image.Image:
+        return ImageOps.mirror(self.original.load())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recolored(EditedPhoto):
+    """One object painted in another colour. No pixel outside its mask changes."""
+
+    polygons: tuple[Polygon, ...]
+    rgb: Rgb
+
+    def load(self) -> Image.Image:
+        image = self.original.load()
+        mask = draw_mask(self.polygons, image.size)
+        inside = np.asarray(mask)
+        if not inside.any():
+            return image
+        light = np.asarray(image.convert("L"), np.float32) + _SHADING_FLOOR
+        shading = (light / np.median(light[inside > 0])) ** _SHADING_POWER
+        paint = shading.clip(*_SHADING_RANGE)[..., None] * np.float32(self.rgb)
+        soft = np.minimum(inside, np.asarray(mask.filter(ImageFilter.BoxBlur(1))))
+        painted = Image.fromarray(paint.clip(0, 255).astype(np.uint8))
+        return Image.composite(painted, image, Image.fromarray(soft))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SideBySide(EditedPhoto):
+    """`original` on the left and `right` on the right, as NLVR2 shows them."""
+
+    right: Photo
+
+    def load(self) -> Image.Image:
+        width, height = self.size()
+        canvas = Image.new("RGB", (width, height))
+        for left, photo in ((0, self.original), (width - height, self.right)):
+            canvas.paste(ImageOps.pad(photo.load(), (height, height)), (left, 0))
+        return canvas
+
+    def size(self) -> Size:
+        return 1040, 512
+
+
+def mirror(photo: Photo) -> Photo:
+    """The photo's mirror image."""
+    return Mirrored(f"{photo.key} mirrored", photo)
+
+
+def recolor(photo: Photo, polygons: tuple[Polygon, ...], rgb: Rgb) -> Photo:
+    """The photo with the polygons' inside painted."""
+    outline = [[float(value) for value in polygon] for polygon in polygons]
+    digest = hashlib.sha256(repr((outline, rgb)).encode()).hexdigest()[:12]
+    return Recolored(f"{photo.key} recolored {digest}", photo, polygons, rgb)
+
+
+def side_by_side(left: Photo, right: Photo) -> Photo:
+    """Two photos as one."""
+    return SideBySide(f"{left.key} beside {right.key}", left, right)
+
+
+def unedited(photo: Photo) -> Photo:
+    """The photo that an edited one started from; any other photo itself."""
+    return unedited(photo.original) if isinstance(photo, EditedPhoto) else photo
+
+
+def draw_mask(polygons: tuple[Polygon, ...], size: Size) -> Image.Image:
+    """255 inside the polygons and 0 outside."""
+    mask = Image.new("L", size)
+    for polygon in polygons:
+        ImageDraw.Draw(mask).polygon(polygon, 255)
+    return mask

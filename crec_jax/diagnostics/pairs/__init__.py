@@ -1,0 +1,1 @@
+"""DiagTrans: minimal pairs are proposed, instantiated and verified."""

@@ -1,0 +1,252 @@
+"""A DiagTrans suite: minimal pairs, and their JSON Lines file. docs/pairs.md gives the format."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from etils import epath
+
+from crec_jax.diagnostics import edited
+from input_pipeline import boxes, text
+from input_pipeline.boxes import Box
+from input_pipeline.errors import InputError
+from input_pipeline.files import write_atomically
+from input_pipeline.records import Photo, Record
+from input_pipeline.sources import files, scenes
+from input_pipeline.sources.fields import Fields
+from input_pipeline.sources.photos import NamedPhoto, PhotoFinder
+
+FORMAT_VERSION = 1
+FACTORS = ("attribute", "relation", "quantifier", "negation")
+# "prompt" is two prompts on one image; the others are one prompt on two images.
+MODES = ("prompt", "mined", "mirrored", "recolored")
+HIGH_MINIMALITY = 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """One half of a pair. Boxes are in the pixels of `photo`, after any edit."""
+
+    photo: Photo  # `photo.load()` gives the pixels, mirrored or recoloured as need be.
+    prompt: str  # A question, without any instruction on how to answer.
+    answer: str  # The right answer in a word: "yes", "no", "red", "left", "three".
+    choices: tuple[str, ...] = ()  # The answers that the question allows, if they are few.
+    sentence: str | None = None  # The right answer in full: "The bus is red."
+    factor_words: tuple[str, ...] = ()  # What this side has and the other hasn't: "red", "not".
+    phrase: str | None = None  # A referring expression, for models that give a box.
+    box: Box | None = None  # What the phrase fits; None when nothing does.
+    region: tuple[Box, ...] = ()  # The union of these is the paper's R_f. Empty when unknown.
+    categories: tuple[str, ...] | None = None  # Everything annotated in the photo, if known.
+
+    def record(self, split: str = "val") -> Record | None:
+        """The phrase as C-REC takes it, or None when the side has none."""
+        if self.phrase is None:
+            return None
+        return Record(self.photo, text.split_words(self.phrase), self.box, split)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """Two sides that differ in one factor, and so have different answers."""
+
+    id: str
+    factor: str  # One of FACTORS.
+    mode: str  # One of MODES.
+    sides: tuple[Side, Side]
+    source: str = ""
+    template: str = ""
+    checklist: Mapping[str, bool] = dataclasses.field(default_factory=dict)  # True: ruled out.
+    evidence: tuple[str, ...] = ()
+    minimality: float = 0.0
+
+    @property
+    def is_high_minimality(self) -> bool:
+        """Whether the pair belongs to the high-minimality subset."""
+        return self.minimality >= HIGH_MINIMALITY
+
+    @property
+    def photo(self) -> Photo:
+        """The first side's photo before any edit, by which to group or resample pairs."""
+        return edited.unedited(self.sides[0].photo)
+
+
+def read_suite(
+    path: str | os.PathLike[str], images: str | os.PathLike[str] | None = None
+) -> list[Pair]:
+    """The pairs of a file. Every photo's header is read, so a missing one is named at once."""
+    file = epath.Path(path).expanduser()
+    photos = PhotoFinder(file, images)
+    pairs: dict[str, Pair] = {}
+    found: set[Photo] = set()
+    # Not splitlines(), which also breaks at characters that JSON allows inside a string.
+    for number, line in enumerate(files.read_text(file).split("\n"), 1):
+        if not line.strip():
+            continue
+        row = Fields(files.parse_json(line, file, number), f"{file}, line {number}")
+        pair = _pair(row, photos, f"line-{number}")
+        if pairs.setdefault(pair.id, pair) is not pair:
+            raise row.wrong("id", "an id that no earlier line has")
+        for photo in {side.photo for side in pair.sides} - found:
+            _check_photo(photo, row.origin)
+            found.add(photo)
+    if not pairs:
+        raise InputError(f"{file} holds no pairs; make some with the `pairs` command.")
+    return list(pairs.values())
+
+
+def write_suite(path: str | os.PathLike[str], pairs: Iterable[Pair]) -> None:
+    """Replaces the file with these pairs, all or nothing."""
+    write_atomically(path, "".join(json.dumps(pair_json(pair)) + "\n" for pair in pairs))
+
+
+def pair_json(pair: Pair) -> dict[str, Any]:
+    """The pair's line, before it is turned into text."""
+    sides = [
+        {"image": _image_json(side.photo)}
+        | {name: value for name, value in vars(side).items() if name != "photo"}
+        for side in pair.sides
+    ]
+    return {"version": FORMAT_VERSION, **vars(pair), "sides": sides}
+
+
+def _image_json(photo: Photo) -> dict[str, Any]:
+    match photo:
+        case edited.Mirrored():
+            return {"mirrored": _image_json(photo.original)}
+        case edited.Recolored():
+            original = _image_json(photo.original)
+            return {"recolored": original, "rgb": photo.rgb, "polygons": photo.polygons}
+        case edited.SideBySide():
+            return {"left": _image_json(photo.original), "right": _image_json(photo.right)}
+        case scenes.Scene():
+            # With its objects, so that the line means the same if scenes are ever made otherwise.
+            return {"scene": photo.key, "objects": [thing._asdict() for thing in photo.things]}
+        case NamedPhoto(written=str(written)):
+            return {"path": written}
+    return {"coco_id" if isinstance(photo.key, int) else "path": photo.key}
+
+
+def _pair(row: Fields, photos: PhotoFinder, default_id: str) -> Pair:
+    if (row.optional_integer("version") or FORMAT_VERSION) > FORMAT_VERSION:
+        raise row.wrong("version", f"at most {FORMAT_VERSION}. Upgrade crec_jax to read this suite")
+    factor = _one_of(row, "factor", FACTORS)
+    if len(row.items("sides")) != 2:
+        raise row.wrong("sides", "a list of two sides")
+    first, second = (
+        _side(Fields(values, f"{row.origin}, sides[{index}]"), photos)
+        for index, values in enumerate(row["sides"])
+    )
+    if (first.photo, first.prompt) == (second.photo, second.prompt):
+        raise InputError(f"{row.origin}: both sides have the same image and prompt; change one.")
+    checklist = row["checklist"] if "checklist" in row else {}
+    if not isinstance(checklist, dict) or not all(type(v) is bool for v in checklist.values()):
+        raise row.wrong("checklist", "an object of true and false values")
+    minimality = row["minimality"] if "minimality" in row else 0.0
+    if type(minimality) not in (int, float) or not 0 <= minimality <= 1:
+        raise row.wrong("minimality", "a number from 0 to 1")
+    default_mode = "prompt" if first.photo == second.photo else "mined"
+    return Pair(
+        id=str(row["id"]).strip() if "id" in row else default_id,
+        factor=factor,
+        mode=_one_of(row, "mode", MODES) if "mode" in row else default_mode,
+        sides=(first, second),
+        source=_optional_text(row, "source") or "",
+        template=_optional_text(row, "template") or "",
+        checklist=checklist,
+        evidence=_texts(row, "evidence"),
+        minimality=minimality,
+    )
+
+
+def _side(row: Fields, photos: PhotoFinder) -> Side:
+    phrase = _optional_text(row, "phrase")
+    for name in ("prompt", "phrase") if phrase else ("prompt",):
+        text.parse_query(row.text(name), f"{row.origin}, {name}")
+    region = row.items("region") if "region" in row else []
+    return Side(
+        photo=_photo(row, "image", photos),
+        prompt=row.text("prompt"),
+        answer=str(row["answer"]) if type(row["answer"]) is int else row.text("answer"),
+        choices=_texts(row, "choices"),
+        sentence=_optional_text(row, "sentence"),
+        factor_words=_texts(row, "factor_words"),
+        phrase=phrase,
+        box=_box(row["box"], row, "box") if "box" in row else None,
+        region=tuple(_box(value, row, "region") for value in region),
+        categories=_texts(row, "categories") if "categories" in row else None,
+    )
+
+
+def _photo(parent: Fields, name: str, photos: PhotoFinder) -> Photo:
+    if isinstance(parent[name], str):
+        return photos.by_path(parent.text(name), parent.origin)
+    row = Fields(parent[name], f"{parent.origin}, {name}")
+    if "path" in row:
+        return photos.by_path(row.text("path"), row.origin)
+    if "coco_id" in row:
+        return photos.by_id(row.integer("coco_id"))
+    if "scene" in row:
+        things = (_thing(Fields(values, row.origin)) for values in row.items("objects"))
+        return scenes.Scene(row.text("scene"), tuple(things))
+    if "mirrored" in row:
+        return edited.mirror(_photo(row, "mirrored", photos))
+    if "left" in row:
+        return edited.side_by_side(_photo(row, "left", photos), _photo(row, "right", photos))
+    if "recolored" in row:
+        if not _are_numbers(row["rgb"], 255) or len(row["rgb"]) != 3 or min(row["rgb"]) < 0:
+            raise row.wrong("rgb", "three numbers from 0 to 255")
+        if not all(map(is_polygon, row.items("polygons"))):
+            raise row.wrong("polygons", "lists of x, y, x, y, ... with three corners or more")
+        polygons = tuple(map(tuple, row["polygons"]))
+        return edited.recolor(_photo(row, "recolored", photos), polygons, tuple(row["rgb"]))
+    raise parent.wrong(name, "a path, or one of coco_id, scene, mirrored, recolored and left")
+
+
+def is_polygon(value: Any) -> bool:
+    """Whether a JSON value is x, y, x, y, ... of three corners or more."""
+    return _are_numbers(value) and len(value) >= 6 and len(value) % 2 == 0
+
+
+def _thing(row: Fields) -> scenes.Thing:
+    looks = {name: _one_of(row, name, values) for name, values in scenes.LOOKS.items()}
+    return scenes.Thing(**looks, box=_box(row["box"], row, "box"))
+
+
+def _check_photo(photo: Photo, origin: str) -> None:
+    try:
+        for part in (photo.original, photo.right) if type(photo) is edited.SideBySide else (photo,):
+            part.size()
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
+
+
+def _one_of(row: Fields, name: str, allowed: tuple[str, ...]) -> str:
+    value = row[name].strip().lower() if isinstance(row[name], str) else None
+    if value is None or value not in allowed:
+        raise row.wrong(name, f"one of {', '.join(allowed)}")
+    return value
+
+
+def _optional_text(row: Fields, name: str) -> str | None:
+    return row.text(name) if name in row and row[name] != "" else None
+
+
+def _texts(row: Fields, name: str) -> tuple[str, ...]:
+    values = row.items(name) if name in row else []
+    if not all(isinstance(value, str) for value in values):
+        raise row.wrong(name, "a list of texts")
+    return tuple(values)
+
+
+def _box(value: Any, row: Fields, name: str) -> Box:
+    if not _are_numbers(value) or len(value) != 4:
+        raise row.wrong(name, "each box as four numbers: x1, y1, x2, y2 in pixels")
+    return boxes.check_area(boxes.from_corners(value), f"{row.origin}, {name}")
+
+
+def _are_numbers(value: Any, limit: float = 1e6) -> bool:
+    return isinstance(value, list) and all(
+        type(item) in (int, float) and abs(item) <= limit for item in value
+    )
