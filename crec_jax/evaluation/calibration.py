@@ -6,6 +6,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy import optimize, special
 
+# A query without one known word gets a logit below this. There is then no evidence either way.
+_NO_LOGIT = -1e6
+
 
 class Calibration(NamedTuple):
     """The default changes nothing."""
@@ -16,7 +19,7 @@ class Calibration(NamedTuple):
     @classmethod
     def fit(cls, logit: Float[np.ndarray, " R"], is_counterfactual: Bool[np.ndarray, " R"]) -> Self:
         """Fits on held-out rows, with true and counterfactual queries weighing the same in all."""
-        is_read = logit > -1e6  # A query without one known word has no logit.
+        is_read = logit > _NO_LOGIT
         logit, labels = logit[is_read].astype(np.float64), is_counterfactual[is_read]
         counts = np.where(labels, labels.sum(), (~labels).sum())
         if labels.all() or not labels.any():
@@ -33,4 +36,5 @@ class Calibration(NamedTuple):
 
     def match_probability(self, logit: Float[np.ndarray, "*R"]) -> Float[np.ndarray, "*R"]:
         """The probability that the query fits something. It is "found" from 0.5 up."""
-        return special.expit(-(self.scale * np.asarray(logit, np.float64) + self.shift))
+        probability = special.expit(-(self.scale * np.asarray(logit, np.float64) + self.shift))
+        return np.where(logit > _NO_LOGIT, probability, 0.5)

@@ -35,16 +35,22 @@ def outcomes(
     )
 
 
+def hits(rows: Outcomes) -> dict[str, tuple[Flags, Flags]]:
+    """For each metric, which rows are right, and which rows it is taken over."""
+    is_true, every = ~rows.is_counterfactual, np.ones_like(rows.is_found)
+    is_labelled = rows.is_found == is_true
+    return {
+        "acc_box": (rows.is_boxed, is_true),
+        "acc_cls": (is_labelled, every),
+        "acc_cf": (is_labelled & (rows.is_boxed | ~is_true), every),  # Eq. 10.
+    }
+
+
 def accuracies(rows: Outcomes) -> dict[str, float | None]:
     """In percent. Acc-Box is over the true queries alone, and None without any."""
-    is_true = ~rows.is_counterfactual
-    is_labelled = rows.is_found == is_true
     averages = {
-        "acc_box": metrics.Average.from_model_output(rows.is_boxed, mask=is_true),
-        "acc_cls": metrics.Average.from_model_output(is_labelled),
-        "acc_cf": metrics.Average.from_model_output(
-            is_labelled & (rows.is_boxed | ~is_true)
-        ),  # Eq. 10.
+        name: metrics.Average.from_model_output(is_right, mask=counts)
+        for name, (is_right, counts) in hits(rows).items()
     }
     return {
         name: 100 * float(average.total) / int(average.count) if average.count else None

@@ -1,5 +1,6 @@
 """A model's predictions for records, one row each, on any number of hosts."""
 
+import concurrent.futures
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,8 +10,10 @@ import tqdm
 from jax.experimental import multihost_utils
 from jaxtyping import Bool, Float
 
+from crec_jax.featureless import is_featureless
 from crec_jax.inference import Runner
 from crec_jax.training.state import Weights
+from input_pipeline.boxes import Size
 from input_pipeline.records import Photo, Record
 
 
@@ -24,10 +27,36 @@ class Predictions(NamedTuple):
     word_mask: Bool[np.ndarray, "R L"]
 
 
+class Survey(NamedTuple):
+    """What is known of a photo without a model."""
+
+    size: Size
+    is_featureless: bool
+
+
+def survey_photos(photos: Sequence[Photo]) -> dict[Photo, Survey]:
+    """Every host calls this with the same photos, decodes its share, and gets all."""
+
+    def look(photo: Photo) -> tuple[int, ...]:
+        image = photo.load()
+        return (*image.size, is_featureless(image))
+
+    table = np.zeros((len(photos), 3), np.int32)
+    mine = slice(jax.process_index(), None, jax.process_count())
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        table[mine] = np.reshape(list(pool.map(look, photos[mine])), (-1, 3))
+    if jax.process_count() > 1:
+        table = multihost_utils.process_allgather(table).sum(0)
+    return {
+        photo: Survey((width, height), bool(flag))
+        for photo, (width, height, flag) in zip(photos, table.tolist(), strict=True)
+    }
+
+
 def predict_records(
     runner: Runner, weights: Weights, records: Sequence[Record], workers: int = 0
 ) -> Predictions:
-    """Every host calls this with the same records, reads its share of the photos, and gets all rows."""
+    """Every host calls this with the same records, reads its share of photos, and gets all rows."""
     rows: dict[Photo, list[int]] = {}
     for row, record in enumerate(records):
         rows.setdefault(record.photo, []).append(row)

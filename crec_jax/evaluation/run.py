@@ -1,20 +1,26 @@
 """Evaluates a trained model on splits of records."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 from etils import epath
 
-from crec_jax.evaluation.metrics import accuracies, outcomes
-from crec_jax.evaluation.predictions import predict_records
+from crec_jax import drawing
+from crec_jax.evaluation import summary
+from crec_jax.evaluation.answered import Answered, answer_split
+from crec_jax.evaluation.metrics import accuracies
+from crec_jax.evaluation.samples import draw_samples
+from crec_jax.evaluation.scores import Decisions, Scorer, Scores, with_edited_word
 from crec_jax.inference import Runner
 from crec_jax.workdir import TrainedModel
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Record
 
-Results = dict[str, dict[str, Any]]
+logger = logging.getLogger(__name__)
+
+Results = dict[str, Scores]
 
 
 def evaluate(
@@ -24,20 +30,48 @@ def evaluate(
     *,
     runner: Runner | None = None,
 ) -> Results:
-    """Every host calls this. Host 0 prints the table and writes `results.json` to `output`."""
-    config = model.config
-    runner = runner or Runner(
-        model.family, config.eval.photos_per_device, config.eval.queries_per_device
-    )
-    results: Results = {}
-    for split, records in splits.items():
-        predictions = predict_records(runner, model.weights, records, config.data.workers)
-        results[split] = {
-            "count": len(records),
-            **accuracies(outcomes(records, predictions, model.calibration)),
-        }
-    if jax.process_index() == 0:
-        print(results)
-        if output:
-            write_atomically(output / "results.json", json.dumps(results, indent=2) + "\n")
+    """The quick evaluation that ends a run, without baselines. Every host calls this.
+
+    Host 0 prints a table for each split, and writes `results.json` and `samples.png` to `output`.
+    """
+    runner = runner or default_runner(model)
+    answered = {name: answer_split(model, runner, rows, False) for name, rows in splits.items()}
+    results = {name: score_split(split) for name, split in answered.items()}
+    if jax.process_index() > 0:
+        return results
+    for name, scores in results.items():
+        print(summary.tables(name, scores)[0].text(), end="\n\n", flush=True)
+    if not splits:
+        logger.warning("The data has no split but the training one, so nothing was evaluated.")
+    if output:
+        write_results(results, output)
+        if splits:
+            drawing.save_picture(draw_samples(answered.values()), output / "samples.png")
+            logger.info("Wrote results.json and samples.png in %s.", output)
     return results
+
+
+def default_runner(model: TrainedModel) -> Runner:
+    """A runner with the shapes of `config.eval`."""
+    sizes = model.config.eval
+    return Runner(model.family, sizes.photos_per_device, sizes.queries_per_device)
+
+
+def score_split(split: Answered, baselines: Mapping[str, Decisions] | None = None) -> Scores:
+    """A split's entry in `results.json`."""
+    scorer, own = Scorer(split.records), Decisions.of(split)
+    told = scorer.has_edited_word
+    scores = scorer.score(own) | accuracies(split.outcomes)
+    scores["photos"] = len({row.photo for row in split.records})
+    scores["edited_word_given"] = (
+        scorer.score(with_edited_word(split), told) if told.any() else None
+    )
+    scores["by_attribute"] = scorer.by_attribute(own)
+    if baselines:
+        scores["baselines"] = {name: scorer.score(method) for name, method in baselines.items()}
+    return scores
+
+
+def write_results(results: Results, output: epath.Path) -> None:
+    """Writes `results.json`."""
+    write_atomically(output / "results.json", json.dumps(results, indent=2) + "\n")

@@ -1,0 +1,86 @@
+"""A split's figures as tables, for the terminal and the report alike."""
+
+from collections.abc import Mapping, Sequence
+
+from crec_jax.evaluation.bootstrap import Estimate
+from crec_jax.evaluation.scores import Scores
+from crec_jax.evaluation.table import Table
+
+METRICS = {
+    "acc_box": "Acc-Box",
+    "acc_cls": "Acc-Cls",
+    "acc_cf": "Acc-Cf",
+    "auroc": "AUROC",
+    "pair_accuracy": "Pair accuracy",
+    "pair_ranking": "Pair ranking",
+    "no_target_accuracy": "No-target accuracy",
+    "target_accuracy": "Target accuracy",
+    "word_accuracy": "Right word named",
+}
+_COMPARED = ("acc_box", "acc_cls", "acc_cf", "auroc", "pair_accuracy", "word_accuracy")
+
+
+def label(key: str) -> str:
+    """The name of a baseline or an attribute type, for people."""
+    return key.replace("_", " ").capitalize()
+
+
+def tables(split: str, scores: Scores, intervals: bool = True) -> list[Table]:
+    """The headline table, then those that `scores` has figures for.
+
+    Without `intervals`, only the first shows them, and the others fit a terminal.
+    """
+    made = [_headline(split, scores)]
+    if by_type := scores.get("by_attribute"):
+        note = "Both rows of a pair count under the type of its edited word."
+        made.append(_compare("By type of edited word", by_type, intervals)._replace(note=note))
+    if others := scores.get("baselines"):
+        note = (
+            "A confidence baseline rejects a query when the box head's score is below the paper's "
+            "threshold. Text only never sees a photo, and is cross-validated by photo. Shuffled "
+            "photos is this model, with each query asked of another photo."
+        )
+        methods = {"this_model": scores, **others}
+        made.append(_compare("Baselines", methods, intervals)._replace(note=note))
+    return made
+
+
+def _headline(split: str, scores: Scores) -> Table:
+    told = scores["edited_word_given"]
+    header = ["", "Score (95% interval)", "Of", *(["Told the edited word", "Of"] if told else [])]
+    rows = [
+        [
+            title,
+            *(
+                cell
+                for column in (scores, told)
+                if column
+                for cell in (_cell(column, name), f"{column['counts'][name] or '-':}")
+            ),
+        ]
+        for name, title in METRICS.items()
+        if scores[name] is not None
+    ]
+    note = "In percent, but for AUROC. Intervals resample the photos." + bool(told) * (
+        " The first score is what a user gets. The second follows the paper's protocol, in which "
+        "the model is told which word to check."
+    )
+    return Table(
+        f"{split}: {scores['count']:,} rows on {scores['photos']:,} photos", header, rows, note
+    )
+
+
+def _compare(title: str, lines: Mapping[str, Scores], intervals: bool) -> Table:
+    names: Sequence[str] = [
+        name for name in _COMPARED if any(line[name] is not None for line in lines.values())
+    ]
+    rows = [
+        [label(key), f"{line['count']:,}", *(_cell(line, name, intervals) for name in names)]
+        for key, line in lines.items()
+    ]
+    return Table(title, ["", "Rows", *(METRICS[name] for name in names)], rows)
+
+
+def _cell(scores: Scores, name: str, interval: bool = True) -> str:
+    bounds = scores["intervals"][name] if interval else None
+    return Estimate(scores[name], bounds, scores["counts"][name]).text(3 if name == "auroc" else 1)

@@ -1,0 +1,23 @@
+"""A table that can be shown on the terminal and on a page."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Table(NamedTuple):
+    """Cells are text. The first column names the rows; the others hold figures."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""  # For the page alone.
+
+    def text(self) -> str:
+        """The title above aligned columns."""
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        aligned = (
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+            for name, *cells in lines
+        )
+        return "\n".join([self.title, *(f"  {line}".rstrip() for line in aligned)])
