@@ -1,0 +1,67 @@
+"""TransBind's two regularisers (its section 7.3), on the binding module's streams for a pair."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int
+from ml_collections import ConfigDict
+
+from crec_jax.models.binding import Stream
+from crec_jax.models.outputs import DEVICE_AXIS
+from input_pipeline.records import AttributeType
+
+NO_STREAM = -1
+
+# The stream that should follow an edit. "Not" asks about the same evidence, so none should.
+FACTOR_STREAMS = {
+    "attribute": Stream.ATTRIBUTE,
+    "relation": Stream.RELATION,
+    "quantifier": Stream.OBJECT,
+    "negation": NO_STREAM,
+}
+_TYPE_STREAMS = {
+    AttributeType.HEAD_NOUN: Stream.OBJECT,
+    AttributeType.COLOR: Stream.ATTRIBUTE,
+    AttributeType.SIZE: Stream.ATTRIBUTE,
+    AttributeType.GENERIC: Stream.ATTRIBUTE,
+    AttributeType.ABSOLUTE_LOCATION: Stream.RELATION,
+    AttributeType.RELATION: Stream.RELATION,
+    AttributeType.RELATION_OBJECT: Stream.RELATION,
+}
+
+
+def pair_terms(
+    first: Float[Array, "*B F D"],
+    second: Float[Array, "*B F D"],
+    edited: Int[Array, "*B"],
+    is_pair: Bool[Array, "*B"],
+    config: ConfigDict,
+) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+    """The weighted sum and both terms, as this device's shares of their global means.
+
+    `edited` is each pair's `Stream`, or `NO_STREAM`. `config` is `config.binding`.
+    """
+    # A cosine, so that neither term can be met by scaling the streams.
+    distance = optax.cosine_distance(first, second, epsilon=1e-6)
+    is_edited = edited[..., None] == jnp.arange(len(Stream))
+
+    def share(values: Array, mask: Array) -> Array:
+        mask &= is_pair[..., None]
+        return jnp.where(mask, values, 0).sum() / jnp.maximum(
+            jax.lax.psum(mask.sum(), DEVICE_AXIS), 1
+        )
+
+    invariance = share(distance, ~is_edited)
+    change = share(jax.nn.relu(config.margin - distance), is_edited)
+    total = config.invariance_weight * invariance + config.change_weight * change
+    return total, {"loss_invariance": invariance, "loss_change": change}
+
+
+def query_terms(
+    streams: Float[Array, "P Q F D"], edit_type: Int[Array, "P Q"], config: ConfigDict
+) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+    """`pair_terms` for C-REC's batches, where a true query is followed by its counterfactual."""
+    table = np.array([NO_STREAM, *(_TYPE_STREAMS[kind] for kind in AttributeType)])
+    following = jnp.roll(streams, -1, axis=1)
+    return pair_terms(streams, following, jnp.asarray(table)[edit_type], edit_type > 0, config)
