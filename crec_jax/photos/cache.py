@@ -2,8 +2,10 @@
 
 import dataclasses
 import hashlib
+import os
 
 import numpy as np
+import platformdirs
 import safetensors
 import safetensors.numpy
 from etils import epath
@@ -11,8 +13,6 @@ from etils import epath
 from input_pipeline.errors import InputError
 from input_pipeline.featurizer import Arrays
 from input_pipeline.files import write_atomically
-
-_FIX = "Set CREC_CACHE to another folder"
 
 
 def content_key(data: bytes) -> str:
@@ -50,8 +50,15 @@ class Cache:
             write_atomically(self._path(key), data)
         except OSError as error:
             raise InputError(
-                f"Can't write to the feature cache {self.folder}: {error.strerror or error}. {_FIX}."
+                f"Can't write to the feature cache {self.folder}: {error.strerror or error}. "
+                "Set CREC_CACHE to another folder."
             ) from error
 
     def _path(self, key: str) -> epath.Path:
         return self.folder / f"{key}.safetensors"
+
+
+def user_cache(kind: str, key: str) -> Cache:
+    """The folder for one kind of feature, under CREC_CACHE or the user's cache folder."""
+    root = os.environ.get("CREC_CACHE") or platformdirs.user_cache_dir("crec_jax")
+    return Cache(epath.Path(root).expanduser() / f"{kind}-{key}")

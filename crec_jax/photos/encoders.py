@@ -6,6 +6,7 @@ import importlib.resources
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import tokenizers
 from jaxtyping import Array, Float
@@ -19,6 +20,9 @@ from input_pipeline.featurizer import Arrays
 
 # Raise it whenever the same weights would give other features, so that caches are left behind.
 FEATURES_VERSION = 1
+
+# It halves the memory, and nearly halves the time on a processor with bfloat16 instructions.
+KERNEL_TYPE = jnp.bfloat16
 
 WORD_BATCH = 8
 OWLVIT_WORD_TOKENS = 6  # A start, up to four pieces, and an end.
@@ -124,17 +128,19 @@ class Encoders:
 
     @functools.cached_property
     def _detect(self) -> Callable[[np.ndarray], owlvit.Detections]:
-        model, variables = owlvit.load_detector(self._detector)
+        model, variables = owlvit.load_detector(self._detector, KERNEL_TYPE)
         return functools.partial(jax.jit(model.apply), variables)
 
     @functools.cached_property
     def _image_tower(self) -> tuple[siglip.ImageTower, dict]:
-        return siglip.load_image_tower(self._embedder)
+        return siglip.load_image_tower(self._embedder, KERNEL_TYPE)
 
     @functools.cached_property
     def _tokens(self) -> Callable[[np.ndarray], Array]:
         tower, variables = self._image_tower
-        return functools.partial(jax.jit(functools.partial(tower.apply, method="tokens")), variables)
+        return functools.partial(
+            jax.jit(functools.partial(tower.apply, method="tokens")), variables
+        )
 
     @functools.cached_property
     def _pool(self) -> Callable[[Array, np.ndarray], Array]:
@@ -144,12 +150,12 @@ class Encoders:
 
     @functools.cached_property
     def _owlvit_text(self) -> Callable[[np.ndarray], Array]:
-        tower, variables = owlvit.load_text_tower(self._detector)
+        tower, variables = owlvit.load_text_tower(self._detector, KERNEL_TYPE)
         return functools.partial(jax.jit(tower.apply), variables)
 
     @functools.cached_property
     def _siglip_text(self) -> tuple[int, Callable[[np.ndarray], Array]]:
-        tower, variables = siglip.load_text_tower(self._embedder)
+        tower, variables = siglip.load_text_tower(self._embedder, KERNEL_TYPE)
         apply = tower.apply
         if (tower.max_tokens, tower.shape.width, tower.vocabulary_size) == (64, 768, 32000):
             apply = functools.partial(apply, places=SIGLIP_PLACES, counts=SIGLIP_COUNTS)

@@ -4,14 +4,12 @@ import collections
 import dataclasses
 import functools
 import json
-import os
 from collections.abc import Iterable, Sequence
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import platformdirs
 import tqdm
 from etils import epath
 from jaxtyping import Array, Bool, Float
@@ -19,7 +17,7 @@ from ml_collections import ConfigDict
 
 from crec_jax.family import Variables
 from crec_jax.models.outputs import Outputs
-from crec_jax.photos.cache import Cache, content_key
+from crec_jax.photos.cache import content_key, user_cache
 from crec_jax.photos.encoders import Encoders
 from crec_jax.photos.featurizer import CachedFeaturizer
 from crec_jax.photos.head import ENCODERS, Head
@@ -83,7 +81,7 @@ class PhotosFamily:
     @functools.cached_property
     def featurizer(self) -> CachedFeaturizer:
         """Reads the features of whatever `prepare` has seen."""
-        cache, data = _cache("photos", self.encoders.photo_key), self.config.data
+        cache, data = user_cache("photos", self.encoders.photo_key), self.config.data
         return CachedFeaturizer(cache, data.max_words, data.flip, self.vocabulary)
 
     def prepare(self, photos: Sequence[Photo], queries: Sequence[Words]) -> None:
@@ -146,7 +144,7 @@ class PhotosFamily:
         self.featurizer.photos.update(keys)
 
     def _prepare_words(self, words: set[str]) -> None:
-        cache, known = _cache("words", self.encoders.word_key), self.featurizer.words
+        cache, known = user_cache("words", self.encoders.word_key), self.featurizer.words
         if not words <= known.keys():
             for key in cache.keys():  # noqa: SIM118
                 stored = cache.read(key)
@@ -172,11 +170,6 @@ def _checkpoint(source: str) -> Checkpoint:
     """A folder, a hub name, or a hub name with "@" and a revision."""
     name, _, revision = source.partition("@")
     return Checkpoint(source) if epath.Path(source).is_dir() else Checkpoint(name, revision or None)
-
-
-def _cache(kind: str, key: str) -> Cache:
-    root = os.environ.get("CREC_CACHE") or platformdirs.user_cache_dir("crec_jax")
-    return Cache(epath.Path(root).expanduser() / f"{kind}-{key}")
 
 
 def _progress(items: Sequence, title: str, unit: str) -> Iterable:

@@ -77,7 +77,10 @@ class SceneEncoder(nn.Module):
         own = jnp.concatenate([own, geometry.describe(boxes)], -1)
         relations = geometry.Pairs(boxes, boxes).relations()
         likeness = owlvit @ owlvit.swapaxes(1, 2)
-        peers = nn.sigmoid(8 * likeness - 4) * nn.sigmoid(nn.Dense(1)(own)[..., 0] + objectness + 2)[:, None]
+        peers = (
+            nn.sigmoid(8 * likeness - 4)
+            * nn.sigmoid(nn.Dense(1)(own)[..., 0] + objectness + 2)[:, None]
+        )
         ranks = jnp.log(0.2 + (relations * peers[:, None]).sum(-1)).swapaxes(1, 2) + 1
         place = Mlp(2 * self.width, self.width)(jnp.concatenate([own, ranks], -1))
         candidates = nn.LayerNorm()(looks + 2 * place)
@@ -189,7 +192,9 @@ class Head(nn.Module):
         cues = evidence(scene, query["owlvit"].astype(jnp.float32), owlvit, siglip, mask)
         learnt = jnp.einsum("pqlc,pnc->pqln", nn.Dense(self.width)(words), scene.candidates)
         cues = jnp.stack([*cues, learnt / self.width**0.5], -1)
-        gain, key, bias, role, ask = (x[..., None, :] for x in jnp.split(nn.Dense(5 * pair)(words), 5, -1))
+        gain, key, bias, role, ask = (
+            x[..., None, :] for x in jnp.split(nn.Dense(5 * pair)(words), 5, -1)
+        )
         value = nn.Dense(pair)(scene.candidates)[:, None, None]
         matches = nn.relu(nn.Dense(pair)(cues) * (1 + gain / 2) + key * value / 2 + bias / 2)
         fit = nn.Dense(1, kernel_init=nn.initializers.zeros)(matches)[..., 0] * mask
@@ -199,7 +204,9 @@ class Head(nn.Module):
         for _ in range(self.num_layers):
             x = Compare()(x, sentence, scene.relations)
         x = nn.LayerNorm()(x)
-        log_shares = nn.log_softmax(nn.Dense(1)(x)[..., 0] + fit.sum(2) + scene.objectness[:, None] / 2)
+        log_shares = nn.log_softmax(
+            nn.Dense(1)(x)[..., 0] + fit.sum(2) + scene.objectness[:, None] / 2
+        )
 
         whole = nn.Dense(pair)(x)[:, :, None] * (1 + ask)
         fused = self.alpha * whole + (1 - self.alpha) * nn.Dense(pair)(matches)  # Eq. 5.

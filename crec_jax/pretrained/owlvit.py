@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 import tokenizers
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, DTypeLike, Float, Int, UInt8
 from tokenizers import pre_tokenizers
 
 from crec_jax.pretrained import transformer
@@ -109,7 +108,9 @@ class TextTower(nn.Module):
         return _unit(nn.Dense(width, use_bias=False, name="projection")(x))
 
 
-def load_detector(checkpoint: Checkpoint) -> tuple[Detector, Params]:
+def load_detector(
+    checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32
+) -> tuple[Detector, Params]:
     """The detector and its variables."""
     checkpoint.expect("owlvit")
     config, prefix = checkpoint.config["vision_config"], "owlvit.vision_model"
@@ -132,10 +133,14 @@ def load_detector(checkpoint: Checkpoint) -> tuple[Detector, Params]:
         "scale": checkpoint.dense("class_head.logit_scale"),
     } | {f"box_{i}": checkpoint.dense(f"box_head.dense{i}") for i in range(3)}
     text_width = checkpoint.config["text_config"]["hidden_size"]
-    return Detector(shape, patch, grid, text_width), jax.device_put({"params": params})
+    return Detector(shape, patch, grid, text_width), transformer.with_kernels_in(
+        dtype, {"params": params}
+    )
 
 
-def load_text_tower(checkpoint: Checkpoint) -> tuple[TextTower, Params]:
+def load_text_tower(
+    checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32
+) -> tuple[TextTower, Params]:
     """The text tower and its variables."""
     checkpoint.expect("owlvit")
     config, prefix = checkpoint.config["text_config"], "owlvit.text_model"
@@ -150,7 +155,7 @@ def load_text_tower(checkpoint: Checkpoint) -> tuple[TextTower, Params]:
         "projection": checkpoint.dense("owlvit.text_projection"),
     }
     tower = TextTower(shape, config["vocab_size"], config["max_position_embeddings"])
-    return tower, jax.device_put({"params": params})
+    return tower, transformer.with_kernels_in(dtype, {"params": params})
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 import tokenizers
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, DTypeLike, Float, Int, UInt8
 
 from crec_jax.pretrained import transformer
 from crec_jax.pretrained.hub import Checkpoint, Params
@@ -101,7 +100,9 @@ class TextTower(nn.Module):
         return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
-def load_image_tower(checkpoint: Checkpoint) -> tuple[ImageTower, Params]:
+def load_image_tower(
+    checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32
+) -> tuple[ImageTower, Params]:
     """The image tower and its variables."""
     checkpoint.expect("siglip")
     config = _DEFAULTS | checkpoint.config["vision_config"]
@@ -127,10 +128,12 @@ def load_image_tower(checkpoint: Checkpoint) -> tuple[ImageTower, Params]:
         params[name] = {"kernel": kernel.T, "bias": bias}
     patch = config["patch_size"]
     tower = ImageTower(shape, patch, config["image_size"] // patch)
-    return tower, jax.device_put({"params": params})
+    return tower, transformer.with_kernels_in(dtype, {"params": params})
 
 
-def load_text_tower(checkpoint: Checkpoint) -> tuple[TextTower, Params]:
+def load_text_tower(
+    checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32
+) -> tuple[TextTower, Params]:
     """The text tower and its variables."""
     checkpoint.expect("siglip")
     shape = Shape.of(_DEFAULTS | checkpoint.config["text_config"])
@@ -145,7 +148,9 @@ def load_text_tower(checkpoint: Checkpoint) -> tuple[TextTower, Params]:
         "norm": checkpoint.norm("text_model.final_layer_norm"),
         "head": checkpoint.dense("text_model.head"),
     }
-    return TextTower(shape, len(table), len(positions)), jax.device_put({"params": params})
+    return TextTower(shape, len(table), len(positions)), transformer.with_kernels_in(
+        dtype, {"params": params}
+    )
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+import numpy as np
+from jaxtyping import Array, DTypeLike, Float, Shaped
 
 from crec_jax.pretrained.hub import Checkpoint, Params
 
@@ -61,6 +62,26 @@ class Layout(NamedTuple):
 CLIP_LAYOUT = Layout()
 
 
+def _in_kernel_type(x: Array, kernel: Array, axes: Any, precision: Any) -> Array:
+    return jax.lax.dot_general(x.astype(kernel.dtype), kernel, axes, precision, jnp.float32)
+
+
+# Multiplies in its kernel's type and sums in float32, so `with_kernels_in` alone sets the speed.
+_dense = functools.partial(
+    nn.Dense, dot_general=_in_kernel_type, promote_dtype=lambda *arrays, dtype: arrays
+)
+
+
+def with_kernels_in(dtype: DTypeLike, params: Params) -> Params:
+    """Puts parameters on the device, with the blocks' matrices in `dtype`."""
+
+    def place(path: Any, x: np.ndarray) -> Array:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return jax.device_put(x.astype(dtype) if "/block" in name and x.ndim == 2 else x)
+
+    return jax.tree.map_with_path(place, params)
+
+
 def attend(
     query: Float[Array, "B S C"],
     key: Float[Array, "B T C"],
@@ -95,12 +116,12 @@ class Block(nn.Module):
         shape = self.shape
 
         def attention(x: Array) -> Array:
-            q, k, v = (nn.Dense(shape.width, name=name)(x) for name in ("query", "key", "value"))
-            return nn.Dense(shape.width, name="out")(attend(q, k, v, shape.num_heads, mask))
+            q, k, v = (_dense(shape.width, name=name)(x) for name in ("query", "key", "value"))
+            return _dense(shape.width, name="out")(attend(q, k, v, shape.num_heads, mask))
 
         def mlp(x: Array) -> Array:
-            hidden = ACTIVATIONS[shape.activation](nn.Dense(shape.mlp_width, name="up")(x))
-            return nn.Dense(shape.width, name="down")(hidden)
+            hidden = ACTIVATIONS[shape.activation](_dense(shape.mlp_width, name="up")(x))
+            return _dense(shape.width, name="down")(hidden)
 
         for name, layer in (("attention_norm", attention), ("mlp_norm", mlp)):
             norm = nn.LayerNorm(shape.epsilon, name=name)
