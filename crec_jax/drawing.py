@@ -91,15 +91,18 @@ def draw_attention(
     return Image.fromarray(np.rint(np.asarray(picture) * light).astype(np.uint8))
 
 
-def contact_sheet(pictures: Sequence[Image.Image], columns: int = 4, gap: int = 12) -> Image.Image:
-    """Pictures in rows, on white."""
+def contact_sheet(pictures: Sequence[Image.Image], title: str, columns: int = 4) -> Image.Image:
+    """Pictures in rows, under a line of text."""
+    gap, font = 12, _font(_SMALLEST)
     cell = max(picture.width for picture in pictures) + gap
     rows = [pictures[start : start + columns] for start in range(0, len(pictures), columns)]
-    heights = [max(picture.height for picture in row) + gap for row in rows]
-    sheet = Image.new("RGB", (gap + cell * len(rows[0]), gap + sum(heights)), "white")
-    for index, row in enumerate(rows):
+    tops = np.cumsum([3 * gap, *(max(picture.height for picture in row) + gap for row in rows)])
+    width = gap + max(cell * len(rows[0]), round(font.getlength(title)) + gap)
+    sheet = Image.new("RGB", (width, tops[-1]), "white")
+    ImageDraw.Draw(sheet).text((gap, 1.5 * gap), title, _INK, font, "lm")
+    for row, top in zip(rows, tops, strict=False):
         for column, picture in enumerate(row):
-            sheet.paste(picture, (gap + column * cell, gap + sum(heights[:index])))
+            sheet.paste(picture, (gap + column * cell, top))
     return sheet
 
 
