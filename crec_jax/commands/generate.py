@@ -33,7 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", required=True, metavar="FILE", help="the JSON file to write")
     add("--instances", metavar="FILE", help="COCO's instances.json, to check against every object")
     add("--images", metavar="DIR", help="the folder that a CSV's or JSON Lines' paths start from")
-    add("--split", action="append", type=split_name, help="a split to edit; repeatable (default: all)")
+    add(
+        "--split",
+        action="append",
+        type=split_name,
+        help="a split to edit; repeatable (default: all)",
+    )
     add("--method", choices=METHODS, help="paper is BERT's, unchecked (default: %(default)s)")
     add("--seed", type=int, help="the same seed gives the same file (default: %(default)s)")
     add(

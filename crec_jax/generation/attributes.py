@@ -157,7 +157,11 @@ class _Phrase:
                 return lexicon.lookup("tank_top")
         if word == "back" and (before in ("with", "his", "her") or after in ("to", "turned")):
             return lexicon.lookup("body")
-        if word == "screen" and before in ("of", "the", "on", "off") and index > 1:
+        if (before, word) == ("o", "clock"):
+            return None
+        if word == "screen" and before in ("of", "off", "from", "by", "to"):
+            return None  # "Out of screen" and "closest to screen" speak of the photo.
+        if word == "screen" and before in ("the", "on") and index > 1:
             return None if any(map(self._is_location, range(index))) else self.entries[index]
         if word == "right" and re.fullmatch("next|behind|above|below|under|beside|there", after):
             return None

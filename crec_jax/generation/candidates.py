@@ -24,6 +24,8 @@ _NEUTRAL_WORDS = frozenset(
 _NEUTRAL_GROUPS = ("horizontal", "vertical", "depth", "size", "wholeness", "focus")
 _GENDERED = frozenset(["he", "hes", "his", "him", "she", "shes", "her", "beard", "mustache"])
 _COMPLEMENTS = frozenset(["a", "an", "the", "his", "her", "up", "down", "over", "forward", "to"])
+_ANIMATE = frozenset(["person", "role", "animal", "garment"])  # "Red shirt" is its wearer.
+_SHADES = frozenset(["light", "dark"])
 _NEVER_EDITED = ("anything", "part")
 _DRAWS = 10  # Per attribute word, from its own group and again from the others.
 
@@ -106,8 +108,15 @@ def _is_editable(expression: Expression, attribute: Attribute) -> bool:
         return False
     if attribute.type == AttributeType.ABSOLUTE_LOCATION and attribute.scope != Scope.TARGET:
         return False
+    before, after = _neighbors(expression, attribute)
+    if (entry.concept, after) == ("baby", "one"):
+        return False
+    if entry.group.name == "tableware" and before == "of":  # "Glass of wine".
+        return False
     if entry.group.name in ("posture", "action"):  # Not "walking a dog" or "sitting up".
-        after = "".join(expression.record.query[attribute.index + 1 : attribute.index + 2])
+        heads = (a.entry for a in expression.attributes if a.type == AttributeType.HEAD_NOUN)
+        if any(head and head.group.name not in _ANIMATE for head in heads):
+            return False  # A train that is sitting on a track is standing on it too.
         has_object = attribute.index > 0 and attribute.modifies is not None
         return attribute.scope == Scope.TARGET and not (has_object or after in _COMPLEMENTS)
     if attribute.type == AttributeType.RELATION:  # "Top of the sandwich" names a part.
@@ -130,7 +139,7 @@ def _is_neutral(expression: Expression, attribute: Attribute) -> bool:
 
 def _is_grammatical(expression: Expression, attribute: Attribute, new: Entry) -> bool:
     query, index = expression.record.query, attribute.index
-    before, after = query[index - 1] if index else "", "".join(query[index + 1 : index + 2])
+    before, after = _neighbors(expression, attribute)
     if before in ("a", "an") and (before == "an") != (new.word[0] in "aeiou"):
         return False
     if new.form == "uncountable" and not {"a", "an"}.isdisjoint(query[:index]):
@@ -144,13 +153,26 @@ def _is_grammatical(expression: Expression, attribute: Attribute, new: Entry) ->
     assert attribute.entry is not None
     if new.concept == attribute.entry.concept and new.group.name != "horizontal":
         return True
+    if attribute.type == AttributeType.COLOR:
+        # "Light blue" can only become "dark blue"; elsewhere a shade is too vague to be false.
+        if attribute.entry.concept not in _SHADES:
+            return new.concept not in _SHADES
+        following = lexicon.lookup(after)
+        return new.concept in _SHADES or not (following and following.group == new.group)
     if new.group.name == "person" and not _GENDERED.isdisjoint(query):
         return False
     if (new.concept == "middle") != (attribute.entry.concept == "middle"):
         # "Left zebra" can become "middle zebra", but not "on left", "far left" or "left side".
         return before in ("", "the") and index <= 1 and attribute.modifies is not None
     if new.group.name in ("length", "hairstyle"):  # Hair is long, and people are tall.
-        return new.concept not in (("tall", "bald") if attribute.describes_outfit else ("long",))
+        is_of_part = attribute.describes_outfit or after in ("haired", "sleeved")
+        return new.concept not in (("tall", "bald") if is_of_part else ("long",))
     if "between" in (new.concept, attribute.entry.concept):
         return False
     return not (attribute.type == AttributeType.RELATION and before == "in" and after == "of")
+
+
+def _neighbors(expression: Expression, attribute: Attribute) -> tuple[str, str]:
+    """The words before and after the attribute; empty at the query's ends."""
+    padded = ("", *expression.record.query, "")
+    return padded[attribute.index], padded[attribute.index + 2]

@@ -70,7 +70,8 @@ def generate(
     slots = list(
         dict.fromkeys((e.record.query, a.index) for e in expressions for a in e.attributes)
     )
-    slots.sort(key=lambda slot: len(slot[0]))  # Chunks of one length waste no padding.
+    # Chunks of one length waste no padding, and a query too long for BERT is met at once.
+    slots.sort(key=lambda slot: -len(slot[0]))
     checkpoint = Checkpoint(settings.bert)
     ranked = journal.map(Ranker(checkpoint).rank, slots, f"BERT {checkpoint.revision[:12]}")
     tokens = dict(zip(slots, ranked, strict=True))

@@ -46,6 +46,10 @@ class Verifier:
 
     def risk(self, new: Entry) -> float:
         """The expected number of objects that fit the query with `new` in the word's place."""
+        old = self._attribute.entry
+        is_fruit = old is not None and old.concept == "orange_fruit"
+        if is_fruit and self._attribute.scope == Scope.TARGET and "person" in self._kinds:
+            return 1.0  # Said of a person, a bare "orange" is the colour: no noun can replace it.
         if new.is_noun and new.group.name not in ("person", "garment"):
             return self._risk_of_thing(new)
         if new.group.name == "person":

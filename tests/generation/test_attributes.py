@@ -38,6 +38,8 @@ def test_the_papers_table_1():
         ("cup to the left of the laptop", "cup:1 left:5 laptop:6"),
         ("woman next to a zeppelin", "woman:1 next:5 zeppelin:6"),
         ("the rusty tractor", "rusty:7 tractor:1"),
+        ("apples at 11 o clock", "apples:1"),
+        ("bike out of screen", "bike:1"),
         ("21", ""),
     ],
 )

@@ -22,6 +22,10 @@ def replacements(expression, word):
         ("two zebras", "zebras", "giraffes cows", "giraffe animals"),
         ("a zebra grazing", "zebra", "giraffe", "elephant"),
         ("navy shirt", "navy", "red green", "blue dark purple left"),
+        ("teal shirt", "teal", "red", "blue green turquoise"),
+        ("white cow", "white", "black", "dark light"),
+        ("light blue shirt", "light", "dark", "black red"),
+        ("blond haired lady", "blond", "brunette", "bald"),
         ("left guy", "left", "right middle", "leftmost red"),
         ("guy on left", "left", "right", "middle center"),
         ("leftmost guy", "leftmost", "rightmost", "right"),
@@ -48,6 +52,10 @@ def test_replacements_keep_type_and_grammar_and_differ_in_meaning(
         ("man not in red", "red"),
         ("second man from left", "left"),
         ("man walking a dog", "walking"),
+        ("train sitting on track", "sitting"),
+        ("glass of wine", "wine"),
+        ("zebra above the baby one", "baby"),
+        ("man with ski poles", "poles"),
     ],
 )
 def test_words_that_are_left_alone(expression, text, word):

@@ -55,7 +55,9 @@ def test_ranking_follows_equation_1_for_words_of_one_piece_or_several(bert):
 
 def test_each_attribute_word_gets_one_of_its_five_best_whole_words(bert, record, generate):
     model, folder = bert
-    *outcomes, number = generate([record("red cat")] * 40 + [record("21")], method="paper", bert=folder)
+    *outcomes, number = generate(
+        [record("red cat")] * 40 + [record("21")], method="paper", bert=folder
+    )
     assert number.drop == Drop.NO_ATTRIBUTE
     assert all(sorted(edit.position for edit in o.edits) == [0, 1] for o in outcomes)
     for position, masked, old in ((0, "[MASK] cat", "red"), (1, "red [MASK]", "cat")):

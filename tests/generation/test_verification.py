@@ -55,6 +55,11 @@ def test_the_other_words_narrow_down_who_could_fit(is_safe):
     assert is_safe("man on left", "man", "woman", other="lady")
 
 
+def test_a_person_called_orange_is_no_fruit(is_safe):
+    assert is_safe("orange", "orange", "banana", objects=["orange"])
+    assert not is_safe("orange", "orange", "banana", objects=["person"])
+
+
 def test_a_crowd_may_hold_anyone(is_safe):
     assert is_safe("man", "man", "woman", objects=["person"])
     assert not is_safe("man", "man", "woman", objects=["person"], crowd=True)

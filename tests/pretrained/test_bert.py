@@ -14,7 +14,11 @@ def test_batched_logits_match_transformers_on_the_real_weights(monkeypatch):
     reference = transformers.BertForMaskedLM.from_pretrained(checkpoint.folder).eval()
     # Padded rows, and a last batch that is half empty.
     monkeypatch.setattr(bert, "_TOKENS_PER_BATCH", 24)
-    texts = ["the [MASK] giraffe on the far left", "leftmost donut on a [MASK]", "man in a red hat behind a [MASK] car"]
+    texts = [
+        "the [MASK] giraffe on the far left",
+        "leftmost donut on a [MASK]",
+        "man in a red hat behind a [MASK] car",
+    ]
     sentences = [tokenizer(text)["input_ids"] for text in texts]
     positions = [sentence.index(tokenizer.mask_token_id) for sentence in sentences]
 
@@ -24,4 +28,3 @@ def test_batched_logits_match_transformers_on_the_real_weights(monkeypatch):
         for row, sentence, position in zip(logits, sentences, positions, strict=True):
             expected = reference(torch.tensor([sentence])).logits[0, position].numpy()
             np.testing.assert_allclose(row, expected, atol=1e-3, rtol=0)
-            print("DIFF", abs(row - expected).max())
