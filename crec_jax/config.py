@@ -71,11 +71,16 @@ def load_config(spec: str = DEFAULT, overrides: Iterable[str] = ()) -> ConfigDic
     if path.suffix != ".py" or not path.is_file():
         raise InputError(f"No config file {name}; expected a Python file, as in {DEFAULT}:small.")
     config = _run(path, preset)
+    apply_overrides(config, overrides)
+    return config
+
+
+def apply_overrides(config: ConfigDict, overrides: Iterable[str]) -> None:
+    """Sets each "key=value", and checks the result."""
     for override in overrides:
         key, _, text = override.partition("=")
         _set(config, key, text)
     check_config(config)
-    return config
 
 
 def stored_config(values: Mapping[str, Any]) -> ConfigDict:

@@ -31,7 +31,7 @@ class Dataset:
         for row in self.train:
             box = row.box and tuple(map(float, row.box))
             content = (
-                _portable_key(row.photo),
+                portable_key(row.photo),
                 row.query,
                 box,
                 row.counterparts,
@@ -73,7 +73,7 @@ def split_records(records: Sequence[Record], train_split: str, holdout: float) -
     # By hash, so that a photo stays on its side when the data grows.
     photos = sorted(
         (photo for photo in photos if photo not in taken),
-        key=lambda p: zlib.crc32(_portable_key(p).encode()),
+        key=lambda p: zlib.crc32(portable_key(p).encode()),
     )
     count = int(holdout * len(photos))
     held = set(photos[:count] if count >= MIN_HOLDOUT_PHOTOS else ())
@@ -108,6 +108,6 @@ def check_photos(records: Sequence[Record], host: int = 0, hosts: int = 1) -> No
         raise InputError(faults[0] + rest)
 
 
-def _portable_key(photo: Photo) -> str:
+def portable_key(photo: Photo) -> str:
     """The key without its folder, which differs from machine to machine."""
     return str(photo.key).rpartition("/")[2]

@@ -26,14 +26,23 @@ class PhotoInstances(NamedTuple):
 
     size: Size
     objects: list[Instance]
+    file_name: str | None = None
 
 
 def read_instances(path: str | os.PathLike[str]) -> dict[int, PhotoInstances]:
     """Maps each image id to the photo's size and objects."""
-    file = Fields(files.read_json(epath.Path(path)), os.fspath(path))
+    return parse_instances(Fields(files.read_json(epath.Path(path)), os.fspath(path)))
+
+
+def parse_instances(file: Fields) -> dict[int, PhotoInstances]:
+    """`read_instances`, for a file that is already parsed."""
     categories = {row.integer("id"): row.text("name") for row in _rows(file, "categories")}
     photos = {
-        row.integer("id"): PhotoInstances((row.integer("width"), row.integer("height")), [])
+        row.integer("id"): PhotoInstances(
+            (row.integer("width"), row.integer("height")),
+            [],
+            row.text("file_name") if row.values.get("file_name") else None,
+        )
         for row in _rows(file, "images")
     }
     for row in _rows(file, "annotations"):

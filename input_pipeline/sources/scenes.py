@@ -1,6 +1,7 @@
 """The built-in scenes: a few coloured shapes, most of them look-alikes, made from a seed."""
 
 import dataclasses
+import functools
 import io
 import random
 from typing import NamedTuple
@@ -53,7 +54,9 @@ class Scene(Photo):
         """Draws the scene."""
         image = Image.new("RGB", self.size(), (30, 30, 36))
         for thing in self.things:
-            _draw(ImageDraw.Draw(image), thing)
+            left, top, right, _ = map(int, thing.box)
+            stencil = _stencil(thing.shape, thing.fill, right - left)
+            image.paste(COLORS[thing.color], (left, top), stencil)
         return image
 
     def read(self) -> bytes:
@@ -102,18 +105,19 @@ def _place(sides: list[int], rng: random.Random) -> list[Box] | None:
     return boxes
 
 
-def _draw(pen: ImageDraw.ImageDraw, thing: Thing) -> None:
-    left, top, right, bottom = thing.box
-    right, bottom = right - 1, bottom - 1  # Pillow's corners are inclusive.
-    x, y = (left + right) / 2, (top + bottom) / 2
-    color = COLORS[thing.color]
-    fill = color if thing.fill == "solid" else None
-    if thing.shape == "circle":
-        pen.ellipse((left, top, right, bottom), fill, color, _STROKE)
-        return
-    corners = {
-        "square": [(left, top), (right, top), (right, bottom), (left, bottom)],
-        "triangle": [(x, top), (right, bottom), (left, bottom)],
-        "diamond": [(x, top), (right, y), (x, bottom), (left, y)],
+@functools.cache
+def _stencil(shape: str, fill: str, side: int) -> Image.Image:
+    """Drawn once, since Pillow's outlines are slow."""
+    stencil = Image.new("1", (side, side))
+    pen, end, inside = ImageDraw.Draw(stencil), side - 1, 1 if fill == "solid" else None
+    middle = end / 2
+    corners: dict[str, list[tuple[float, float]]] = {
+        "square": [(0, 0), (end, 0), (end, end), (0, end)],
+        "triangle": [(middle, 0), (end, end), (0, end)],
+        "diamond": [(middle, 0), (end, middle), (middle, end), (0, middle)],
     }
-    pen.polygon(corners[thing.shape], fill, color, _STROKE)
+    if shape == "circle":
+        pen.ellipse((0, 0, end, end), inside, 1, _STROKE)
+    else:
+        pen.polygon(corners[shape], inside, 1, _STROKE)
+    return stencil
