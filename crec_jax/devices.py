@@ -1,6 +1,8 @@
 """Starting JAX: the other hosts, the compile cache, and the type to compute in."""
 
 import argparse
+import logging
+import re
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +36,18 @@ def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
 def join_cluster(args: argparse.Namespace) -> None:
     """Connects to the other hosts, only when asked to: JAX would otherwise probe the network."""
     by_hand = (args.coordinator, args.num_processes, args.process_id)
+    if args.heartbeat_timeout < 1:
+        raise InputError(f"--heartbeat_timeout is {args.heartbeat_timeout}; it must be at least 1.")
     if any(value is not None for value in by_hand):
         if None in by_hand or not 0 <= args.process_id < args.num_processes:
             raise InputError(
                 "--coordinator, --num_processes and --process_id go together, "
                 "and the id runs from 0 to one less than the number."
+            )
+        port = re.fullmatch(r".+:([0-9]{1,5})", args.coordinator)
+        if not port or not 0 < int(port[1]) < 2**16:
+            raise InputError(
+                f"--coordinator is {args.coordinator!r}; expected HOST:PORT of host 0."
             )
         is_loopback = args.coordinator.startswith(("127.", "localhost:"))
         jax.distributed.initialize(
@@ -55,6 +64,8 @@ def join_cluster(args: argparse.Namespace) -> None:
                 "--distributed found no TPU pod or Slurm job. "
                 "Give --coordinator, --num_processes and --process_id."
             ) from error
+    if jax.distributed.is_initialized() and jax.process_index() > 0:
+        logging.disable(logging.INFO)  # Host 0 speaks for all, unless something is wrong.
 
 
 def cache_compiles() -> None:

@@ -128,7 +128,7 @@ def _log_to_stderr() -> None:
 
 
 def _exit(status: int) -> None:
-    """A host that fails must not wait in JAX's shutdown barrier for hosts that are waiting for it."""
+    """A host that fails skips JAX's shutdown barrier, since the others are waiting for it."""
     jax = sys.modules.get("jax")
     if status not in (0, EXIT_PREEMPTED) and jax and jax.distributed.is_initialized():
         sys.stdout.flush()

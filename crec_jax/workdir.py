@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 from etils import epath
@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from crec_jax.config import stored_config
 from crec_jax.evaluation.calibration import Calibration
 from crec_jax.family import Family, family_class
-from crec_jax.training.checkpoints import Checkpoints
+from crec_jax.training.checkpoints import Checkpoint, Checkpoints
 from crec_jax.training.state import Weights, state_from_arrays
 from input_pipeline.errors import InputError
 from input_pipeline.files import is_remote, write_atomically
@@ -41,6 +41,12 @@ class Workdir:
         self.checkpoints = self.path / "checkpoints"
         self.best = self.path / "best"
         self._config = self.path / "config.json"
+        self._photos = self.path / "training_photos.json"
+
+    @classmethod
+    def named(cls, path: PathLike | None) -> Self:
+        """No path, or "shipped", is the model that ships with the package."""
+        return cls(SHIPPED if path is None or path == "shipped" else path)
 
     def holds_run(self) -> bool:
         """Whether a run has started here."""
@@ -59,7 +65,9 @@ class Workdir:
                 )
             first, second = stored["stage_steps"]
             return Run(stored_config(stored["config"]), (first, second), stored["data_fingerprint"])
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{self._config} is damaged, or not from crec_jax: {error!r}"
             ) from error
@@ -73,10 +81,38 @@ class Workdir:
         """The model, with its vocabulary."""
         try:
             return family_class(config).load(config, self.path)
-        except (OSError, json.JSONDecodeError) as error:
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"A file of the workdir {self.path} is missing or damaged: {error}"
             ) from error
+
+    def read_model(self, config: ConfigDict, family: Family) -> "TrainedModel":
+        """The weights of `best/`, or else the averaged ones of the newest checkpoint."""
+        if best := Checkpoints(self.best).newest():
+            return TrainedModel.of(config, family, best)
+        if last := Checkpoints(self.checkpoints).newest():
+            weights = state_from_arrays(last.arrays).averaged_weights()
+            return TrainedModel.of(config, family, last._replace(arrays=weights))
+        raise InputError(f"{self.path} has no checkpoint that can be read. Train it first.")
+
+    def read_training_photos(self) -> set[str] | None:
+        """The `portable_key` of each photo that the model has seen, or None if that isn't known."""
+        try:
+            return set(json.loads(self._photos.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return None
+
+    def write_training_photos(self, keys: Collection[str]) -> None:
+        """Lets a later evaluation notice rows that the model was trained on."""
+        write_atomically(self._photos, json.dumps(sorted(keys)) + "\n")
+
+    def remove_partial_files(self) -> None:
+        """Removes what a kill left of `write_atomically`'s work, which a bucket never holds."""
+        if not is_remote(self.path):
+            for file in pathlib.Path(self.path).glob(".*.partial"):
+                file.unlink()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,25 +128,18 @@ class TrainedModel:
     @classmethod
     def load(
         cls, workdir: PathLike | None = None, overrides: Mapping[str, Any] | None = None
-    ) -> Self:
+    ) -> "TrainedModel":
         """Loads `best/`, or else the newest checkpoint. No workdir, or "shipped", is the package's.
 
         `overrides` maps dotted config keys, such as "dtype", to new values.
         """
-        source = Workdir(SHIPPED if workdir is None or workdir == "shipped" else workdir)
+        source = Workdir.named(workdir)
         config = source.read_run().config
         config.update_from_flattened_dict(dict(overrides or {}))
-        family = source.read_family(config)
-        if best := Checkpoints(source.best).newest():
-            return cls(
-                config, family, best.arrays, Calibration(**best.notes["calibration"]), best.step
-            )
-        if last := Checkpoints(source.checkpoints).newest():
-            return cls(
-                config,
-                family,
-                state_from_arrays(last.arrays).averaged_weights(),
-                Calibration(),
-                last.step,
-            )
-        raise InputError(f"{source.path} has no checkpoint that can be read. Train it first.")
+        return source.read_model(config, source.read_family(config))
+
+    @classmethod
+    def of(cls, config: ConfigDict, family: Family, best: Checkpoint) -> Self:
+        """From a checkpoint that holds weights alone."""
+        calibration = Calibration(**best.notes.get("calibration", {}))
+        return cls(config, family, best.arrays, calibration, best.step)

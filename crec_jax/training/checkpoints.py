@@ -1,7 +1,10 @@
 """A folder of Orbax checkpoints, each a tree of NumPy arrays with a few notes."""
 
+import contextlib
 import logging
+import re
 import zlib
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +16,8 @@ from input_pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_STEP_FOLDER = re.compile(rf"\d+({re.escape(ocp.path.atomicity_types.TMP_DIR_SUFFIX)})?")
+
 
 class Checkpoint(NamedTuple):
     """One saved step."""
@@ -23,72 +28,77 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    """Every host makes the same calls. Orbax commits a step by a rename, or in a bucket by a marker.
+    """Orbax commits a step by a rename, or in a bucket by a marker file.
 
-    Arrays are saved from the host with no device layout, so they load on any topology.
+    Every host has a copy of every array, so host 0 saves alone and any host reads alone. The
+    arrays are stored with no device layout, and load on any topology.
     """
 
-    def __init__(self, directory: epath.Path, keep: int | None = None) -> None:
-        """Without `keep`, the folder is only read."""
-        self._directory = directory
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep,
-            read_only=keep is None,
-            create=keep is not None,
-            cleanup_tmp_directories=keep is not None,
-            # A background save would report its failure only at the next one.
-            enable_async_checkpointing=False,
-            lightweight_initialize=True,
-            save_root_metadata=False,
-        )
-        is_absent = keep is None and not directory.exists()
-        self._manager = None if is_absent else ocp.CheckpointManager(directory, options=options)
+    def __init__(self, directory: epath.Path, keep: int = 1) -> None:
+        """`keep` is the number of steps that a save leaves."""
+        self._directory, self._keep = directory, keep
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
-        return sorted(self._manager.all_steps()) if self._manager else []
+        found = ocp.step.standard_name_format().find_all(self._directory)
+        return sorted(entry.step for entry in found)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Writes the step, and only then drops the oldest."""
-        assert self._manager
+        """Writes the step, and only then drops the oldest ones and any that it has replaced."""
+        if jax.process_index() > 0:
+            return
         step, arrays, notes = checkpoint
         items = ocp.args.Composite(
             arrays=ocp.args.PyTreeSave(arrays),
             notes=ocp.args.JsonSave(notes | {"checksum": _checksum(arrays)}),
         )
         try:
-            if step in self._manager.all_steps():  # Damaged, or from before a restart.
-                self._manager.delete(step)
-            self._manager.save(step, args=items, force=True)
+            self._keep_only(self.steps())  # A save that was cut off may hold the room we need.
+            # In the foreground, since a background save reports its failure only at the next one.
+            with _checkpointer() as checkpointer:
+                checkpointer.save(self._directory / str(step), args=items, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            with contextlib.suppress(OSError):
+                self._keep_only(self.steps())
             raise InputError(
-                f"Saving step {step} in {self._directory} failed: {_first_line(error)}\n"
+                f"Saving step {step} in {self._directory} failed: {_summary(error)}\n"
                 "The earlier checkpoints are kept. Once that is fixed, the same command resumes."
             ) from error
+        self._keep_only([other for other in self.steps() if other <= step][-self._keep :])
 
     def newest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones are reported and left in place."""
         for step in reversed(self.steps()):
             try:
                 return self._restore(step)
-            except (
-                Exception
-            ) as error:  # Damage surfaces as any error of JSON, TensorStore or Orbax.
-                logger.warning(
-                    "The checkpoint %s is damaged: %s",
-                    self._directory / str(step),
-                    _first_line(error),
-                )
+            # Damage surfaces as any error of JSON, TensorStore or Orbax.
+            except Exception as error:
+                place = self._directory / str(step)
+                logger.warning("Skipping the damaged checkpoint %s: %s", place, _summary(error))
         return None
 
     def _restore(self, step: int) -> Checkpoint:
-        assert self._manager
         items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), notes=ocp.args.JsonRestore())
-        restored = self._manager.restore(step, args=items)
+        with _checkpointer() as checkpointer:
+            restored = checkpointer.restore(self._directory / str(step), args=items)
         arrays, notes = jax.tree.map(np.asarray, restored["arrays"]), restored["notes"]
         if notes.pop("checksum") != _checksum(arrays):
             raise ValueError("its arrays don't match their checksum")
         return Checkpoint(step, arrays, notes)
+
+    def _keep_only(self, steps: Collection[int]) -> None:
+        for path in list(self._directory.iterdir()) if self._directory.exists() else []:
+            if _STEP_FOLDER.fullmatch(path.name) and path.name not in map(str, steps):
+                path.rmtree(missing_ok=True)
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """One that waits for no other host."""
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    options = ocp.CompositeOptions(multiprocessing_options=alone)
+    handler = ocp.CompositeCheckpointHandler(composite_options=options)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _checksum(arrays: dict[str, Any]) -> int:
@@ -99,8 +109,7 @@ def _checksum(arrays: dict[str, Any]) -> int:
     return checksum
 
 
-def _first_line(error: Exception) -> str:
-    return (
-        str(error).partition("\n")[0].partition(" [source locations")[0][:400]
-        or type(error).__name__
-    )
+def _summary(error: Exception) -> str:
+    """TensorStore follows its message with pages of its own source locations."""
+    text = str(error).partition("\n")[0].partition(" [source locations")[0]
+    return text[:600] or type(error).__name__

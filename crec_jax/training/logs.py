@@ -1,9 +1,7 @@
 """`metrics.jsonl`, the TensorBoard events and the progress bar. Only host 0 writes them."""
 
 import json
-import pathlib
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeVar
@@ -11,9 +9,8 @@ from typing import Any, Self, TypeVar
 import jax
 import tqdm
 from etils import epath
-from tensorboardX import record_writer, summary
-from tensorboardX.proto import event_pb2
 
+from input_pipeline.errors import InputError
 from input_pipeline.files import write_atomically
 
 T = TypeVar("T")
@@ -22,18 +19,14 @@ _SECONDS_BETWEEN_WRITES = 10
 
 
 class RunLog:
-    """A bucket can't append, so both files are written whole. A restart drops the rows it redoes."""
+    """A bucket can't append, so both files are written whole. A restart drops rows it redoes."""
 
     def __init__(self, directory: epath.Path, start: int, total: int, batch_size: int) -> None:
         self._directory, self._batch_size = directory, batch_size
         self._is_writer = jax.process_index() == 0
-        self._scratch = tempfile.TemporaryDirectory()
-        self._events_file = pathlib.Path(self._scratch.name, "events")
-        self._events = record_writer.RecordWriter(str(self._events_file))
-        self._events.write(event_pb2.Event(file_version="brain.Event:2").SerializeToString())
+        self._unwritten = _earlier_rows(directory, start) if self._is_writer else []
         self._lines: list[str] = []
-        for row in _earlier_rows(directory / "metrics.jsonl", start) if self._is_writer else []:
-            self._add(row)
+        self._events: list[bytes] = []
         self._bar = tqdm.tqdm(
             desc="train",
             total=total,
@@ -50,8 +43,6 @@ class RunLog:
 
     def __exit__(self, *error: object) -> None:
         self._bar.close()
-        self._events.close()
-        self._scratch.cleanup()
 
     def watch(self, batches: Iterator[T]) -> Iterator[T]:
         """Passes batches on, moving the bar and timing the wait for each."""
@@ -70,7 +61,8 @@ class RunLog:
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         """Adds a row."""
-        self._add({"step": step, **values, "time": time.time()})
+        if self._is_writer:
+            self._unwritten.append({"step": step, **values, "time": time.time()})
         self._bar.set_postfix(stage=values["stage"], loss=f"{values['loss']:.3f}", refresh=False)
         if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
             self.flush()
@@ -78,28 +70,32 @@ class RunLog:
 
     def flush(self) -> None:
         """Writes the rows. Called before each checkpoint, so that none of its past is lost."""
-        if self._is_writer:
-            self._events.flush()
+        if not self._unwritten:
+            return
+        from crec_jax.training import events  # Slow: tensorboardX imports PyTorch if it is there.
+
+        self._lines += [json.dumps(row) + "\n" for row in self._unwritten]
+        self._events += map(events.record, self._unwritten)
+        self._unwritten = []
+        try:
             write_atomically(self._directory / "metrics.jsonl", "".join(self._lines))
-            write_atomically(
-                self._directory / "events.out.tfevents.0.crec_jax", self._events_file.read_bytes()
-            )
+            # In place, since a running TensorBoard holds the file open. A restart rebuilds it.
+            file = self._directory / "events.out.tfevents.0.crec_jax"
+            file.write_bytes(events.header() + b"".join(self._events))
+        except OSError as error:
+            raise InputError(
+                f"Writing the logs in {self._directory} failed: {error}\n"
+                "The checkpoints are kept. Once that is fixed, the same command resumes."
+            ) from error
         self._written = time.monotonic()
 
-    def _add(self, row: dict[str, Any]) -> None:
-        self._lines.append(json.dumps(row) + "\n")
-        event = event_pb2.Event(step=row["step"], wall_time=row.get("time", 0))
-        for name, value in row.items():
-            if name not in ("step", "time"):
-                event.summary.MergeFrom(summary.scalar(name, value))
-        self._events.write(event.SerializeToString())
 
-
-def _earlier_rows(path: epath.Path, start: int) -> Iterator[dict[str, Any]]:
+def _earlier_rows(directory: epath.Path, start: int) -> list[dict[str, Any]]:
+    path, rows = directory / "metrics.jsonl", []
     for line in path.read_bytes().splitlines() if start and path.exists() else []:
         try:
-            row = json.loads(line)
-        except ValueError:  # A copy that was cut short is no reason to lose the run.
+            if (row := json.loads(line))["step"] <= start:
+                rows.append(row)
+        except (ValueError, KeyError, TypeError):  # A damaged line is no reason to lose the run.
             continue
-        if row["step"] <= start:
-            yield row
+    return rows

@@ -19,7 +19,7 @@ from crec_jax.training.logs import RunLog
 from crec_jax.training.packing import pack_state, unpack_state
 from crec_jax.training.plan import Plan, plan_run
 from crec_jax.training.preemption import stop_requests
-from crec_jax.training.selection import BestKeeper
+from crec_jax.training.selection import BestKeeper, judge
 from crec_jax.training.state import (
     TrainState,
     flatten,
@@ -41,12 +41,85 @@ def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
     """Trains or resumes both stages, then evaluates the best weights on every other split."""
     directory = Workdir(workdir)
     plan = plan_run(config, directory)
-    batches = _batches(plan)
-    state = _first_state(plan, batches)
-    multihost_utils.assert_equal(state.step, "The hosts found different checkpoints.")
-    if jax.process_index() == 0:  # That was a barrier: every host has passed its checks.
+    runner = Runner(plan.family, config.eval.photos_per_device, config.eval.queries_per_device)
+    keeper = BestKeeper(directory.best)
+    if plan.resumed:  # The run may have died between this checkpoint and its copy in best/.
+        keeper.offer(plan.resumed)
+    if plan.start < plan.total:
+        batches = _batches(plan)
+        state = _first_state(plan, batches)
+        _begin(plan, directory, state)
+        _train(plan, directory, state, batches, runner, keeper)
+    else:
+        logger.info("%s has finished its %d steps. Evaluating.", directory.path, plan.total)
+    if jax.process_index() > 0 and keeper.best:  # Its view of host 0's files may lag.
+        model = TrainedModel.of(config, plan.family, keeper.best)
+    else:
+        model = directory.read_model(config, plan.family)
+    return evaluate(model, plan.dataset.evaluation, directory.path, runner=runner)
+
+
+def _train(
+    plan: Plan,
+    directory: Workdir,
+    first: TrainState,
+    batches: Any,
+    runner: Runner,
+    keeper: BestKeeper,
+) -> None:
+    config, (boundary, _), start, total = (
+        plan.run.config,
+        plan.run.stage_steps,
+        plan.start,
+        plan.total,
+    )
+    train_step, state = make_train_step(plan.family, config, first), pack_state(first)
+    stage_steps = np.array(plan.run.stage_steps, np.int32)
+    checkpoints = Checkpoints(directory.checkpoints, config.train.keep_checkpoints)
+    with (
+        stop_requests(start) as must_stop,
+        RunLog(directory.path, start, total, config.train.batch_size) as log,
+        loader.stream(batches, range(start, total), config.data.workers) as stream,
+    ):
+        if must_stop(start):
+            raise Preempted("Stopped before training. The same command resumes the run.")
+        for step, batch in enumerate(_profiled(log.watch(stream), config, directory), start + 1):
+            state, scalars = train_step(state, batch, stage_steps)
+            is_stopping = must_stop(step) and step < total
+            is_judged = step % config.train.checkpoint_every == 0 or step in (boundary, total)
+            is_logged = step % config.train.log_every == 0 or is_judged
+            if not (is_logged or is_stopping):
+                continue  # Without waiting for the devices.
+            row = {name: float(x) for name, x in jax.device_get(scalars).items()}
+            row |= {"stage": 1 + (step > boundary), **log.speed(step)}
+            saved = unpack_state(state, first) if is_judged or is_stopping else None
+            _check_finite(int(state.diverged_at), saved, log)
+            notes = {}
+            if saved and is_judged:
+                knows_pairs = step > boundary and config.train.counterfactuals
+                notes = judge(saved, runner, plan.dataset.holdout, config.data.workers, knows_pairs)
+                row |= {f"holdout_{name}": value for name, value in notes["holdout"].items()}
+            if is_logged:
+                log.record(step, row)
+            if saved:  # In this order, a kill at any point leaves what a restart can complete.
+                log.flush()
+                checkpoint = Checkpoint(step, state_to_arrays(saved), notes)
+                checkpoints.save(checkpoint)
+                keeper.offer(checkpoint)
+            if is_stopping:
+                multihost_utils.sync_global_devices("saved")
+                raise Preempted(f"Saved step {step}. The same command resumes the run.")
+
+
+def _begin(plan: Plan, directory: Workdir, state: TrainState) -> None:
+    """The first writes to the workdir, once nothing is left to refuse."""
+    if jax.process_index() > 0:
+        return
+    directory.remove_partial_files()
+    if not plan.resumed:
         plan.family.save(directory.path)
-        directory.write_run(plan.run)
+        directory.write_training_photos(plan.training_photos)
+    directory.write_run(plan.run)
     logger.info(
         "Training %s weights on %s rows, %d + %d steps, on %d %s device(s), in %s.%s",
         f"{sum(x.size for x in state.params.values()):,}",
@@ -55,53 +128,23 @@ def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
         jax.device_count(),
         jax.default_backend(),
         directory.path,
-        f" Resuming after step {state.step}." if plan.resumed else " The first step compiles.",
-    )
-    runner = Runner(plan.family, config.eval.photos_per_device, config.eval.queries_per_device)
-    _train(plan, directory, state, batches, runner)
-    return evaluate(
-        TrainedModel.load(directory.path), plan.dataset.evaluation, directory.path, runner=runner
+        f" Resuming after step {plan.start}." if plan.resumed else " The first step compiles.",
     )
 
 
-def _train(plan: Plan, directory: Workdir, first: TrainState, batches: Any, runner: Runner) -> None:
-    config, (boundary, _) = plan.run.config, plan.run.stage_steps
-    start, total = int(first.step), sum(plan.run.stage_steps)
-    train_step, state = make_train_step(plan.family, config, first), pack_state(first)
-    stage_steps = np.array(plan.run.stage_steps, np.int32)
-    checkpoints = Checkpoints(directory.checkpoints, config.train.keep_checkpoints)
-    best = BestKeeper(directory, runner, plan.dataset.holdout, config.data.workers)
-    with (
-        stop_requests(start) as must_stop,
-        RunLog(directory.path, start, total, config.train.batch_size) as log,
-        loader.stream(batches, range(start, total), config.data.workers) as stream,
-    ):
-        for step, batch in enumerate(_profiled(log.watch(stream), config, directory), start + 1):
-            state, scalars = train_step(state, batch, stage_steps)
-            is_stopping = must_stop(step) and step < total
-            is_scored = step % config.train.checkpoint_every == 0 or step in (boundary, total)
-            is_logged = step % config.train.log_every == 0 or is_scored
-            if not (is_logged or is_stopping):
-                continue  # Without waiting for the devices.
-            if diverged_at := int(state.diverged_at):
-                log.flush()
-                raise InputError(
-                    f"The loss became non-finite at step {diverged_at}, and nothing after that was "
-                    "saved. Try a lower config.optimizer.learning_rate in a new workdir."
-                )
-            row = {name: float(x) for name, x in jax.device_get(scalars).items()}
-            row |= {"stage": 1 + (step > boundary), **log.speed(step)}
-            saved = unpack_state(state, first) if is_scored or is_stopping else None
-            if saved and is_scored:
-                knows_pairs = step > boundary and config.train.counterfactuals
-                row |= best.consider(step, saved.averaged_weights(), knows_pairs)
-            if is_logged:
-                log.record(step, row)
-            if saved:  # Last, so that a restart from this step has nothing left to redo.
-                log.flush()
-                checkpoints.save(Checkpoint(step, state_to_arrays(saved), {}))
-            if is_stopping:
-                raise Preempted(f"Saved step {step}. The same command resumes the run.")
+def _check_finite(diverged_at: int, saved: TrainState | None, log: RunLog) -> None:
+    """An update can also overflow the weights, one step before the loss shows it."""
+    if diverged_at:
+        what = f"The loss became non-finite at step {diverged_at}"
+    elif saved and not all(np.isfinite(x).all() for x in jax.tree.leaves(saved)):
+        what = f"The weights became non-finite by step {saved.step}"
+    else:
+        return
+    log.flush()
+    raise InputError(
+        f"{what}, so the run stopped without saving. The earlier checkpoints are kept. "
+        "Try a lower config.optimizer.learning_rate in a new --workdir."
+    )
 
 
 def _batches(plan: Plan) -> Any:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
-import logging
+import zlib
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
 from crec_jax.config import flat_config
@@ -14,17 +16,17 @@ from crec_jax.training.checkpoints import Checkpoint, Checkpoints
 from crec_jax.training.state import Weights
 from crec_jax.workdir import Run, TrainedModel, Workdir
 from input_pipeline.dataset import Dataset, check_photos, split_records
+from input_pipeline.dataset import _portable_key as portable_key
 from input_pipeline.errors import InputError
 from input_pipeline.loader import Layout
 from input_pipeline.stages import Stage, plan_stages
 
-logger = logging.getLogger(__name__)
-
-# What may differ when a run resumes. Files may move, since the data has a fingerprint.
+# What may differ between hosts. Files may move, since the data has a fingerprint.
+_LOCAL = ("data.annotations", "data.images", "data.workers", "train.profile_steps")
+# What may differ when a run resumes.
 _MAY_CHANGE = (
-    "init_from", "dtype", "data.annotations", "data.images", "data.workers", "scenes.val",
-    "model.backbone_weights", "train.num_steps", "train.epochs", "train.log_every",
-    "train.checkpoint_every", "train.keep_checkpoints", "train.profile_steps", "eval.",
+    *_LOCAL, "dtype", "scenes.val", "train.num_steps", "train.epochs", "train.log_every",
+    "train.checkpoint_every", "train.keep_checkpoints", "eval.",
 )  # fmt: skip
 
 
@@ -39,49 +41,52 @@ class Plan:
     layout: Layout
     resumed: Checkpoint | None
     inherited: Weights | None  # From `init_from`.
+    training_photos: set[str]  # With the held-out ones, and those of `init_from`.
+
+    @property
+    def start(self) -> int:
+        """The steps that are done."""
+        return self.resumed.step if self.resumed else 0
+
+    @property
+    def total(self) -> int:
+        """The steps of both stages."""
+        return sum(self.run.stage_steps)
 
 
 def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
     """Starts from the workdir's own checkpoint, else from `init_from`, else from scratch."""
     layout = batch_layout(config)
-    stored = workdir.read_run() if workdir.holds_run() else None
+    stored = _run_to_resume(workdir)
     if stored:
         _check_same_config(config, stored.config, workdir)
     dataset = split_records(read_records(config), config.data.train_split, config.data.holdout)
     fingerprint = dataset.fingerprint()
-    resumed = _newest_checkpoint(workdir) if stored else None
-    if resumed and stored and stored.data_fingerprint != fingerprint:
+    if stored and stored.data_fingerprint != fingerprint:
         raise InputError(
-            f"{workdir.path} was trained on other rows than data.annotations holds now. Give the "
-            f"same files in the same order, or a new --workdir with --config.init_from={workdir.path}."
+            f"{workdir.path} was trained on other rows than these annotations hold. Give the same "
+            f"files in the same order, or a new --workdir with --config.init_from={workdir.path}."
         )
     stages = plan_stages(
         dataset.train, config.train.queries_per_photo, config.train.counterfactuals
     )
-    lengths = stage_steps(config, stages, layout)
-    if resumed and stored:
-        run = Run(config, _extended(lengths, stored.stage_steps, resumed.step), fingerprint)
-        # The photos were checked when the run began, and a restart should be quick.
-        return Plan(run, workdir.read_family(config), dataset, stages, layout, resumed, None)
-
-    parent = TrainedModel.load(config.init_from) if config.init_from else None
-    if parent and parent.config.family != config.family:
-        preset = f":{parent.config.preset}" if parent.config.preset else ""
-        raise InputError(
-            f"config.init_from needs its own kind of model: --config=configs/crec.py{preset}."
-        )
-    family = family_class(config).create(config, dataset.train, parent.family if parent else None)
+    lengths, resumed, parent = stage_steps(config, stages, layout), None, None
+    if stored:
+        resumed, family = _newest_checkpoint(workdir), workdir.read_family(config)
+        lengths = extended(lengths, stored.stage_steps, resumed.step)
+    else:
+        parent = _parent(config)
+        inherits = parent.family if parent else None
+        family = family_class(config).create(config, dataset.train, inherits)
     for rows in (dataset.train, dataset.holdout, *dataset.evaluation.values()):
         check_photos(rows, layout.host, layout.hosts)
-    return Plan(
-        Run(config, lengths, fingerprint),
-        family,
-        dataset,
-        stages,
-        layout,
-        None,
-        parent.weights if parent else None,
-    )
+    run = Run(config, lengths, fingerprint)
+    _check_hosts_agree(run, resumed.step if resumed else 0, workdir)
+    photos = {portable_key(row.photo) for row in dataset.train + dataset.holdout}
+    if parent:
+        photos |= Workdir.named(config.init_from).read_training_photos() or set()
+    inherited = parent.weights if parent else None
+    return Plan(run, family, dataset, stages, layout, resumed, inherited, photos)
 
 
 def batch_layout(config: ConfigDict) -> Layout:
@@ -93,8 +98,9 @@ def batch_layout(config: ConfigDict) -> Layout:
     )
     if size % (unit := queries * devices):
         raise InputError(
-            f"config.train.batch_size is {size}, which doesn't divide over {devices} device(s) with "
-            f"{queries} queries per photo. Use a multiple of {unit}, such as {-(-size // unit) * unit}."
+            f"config.train.batch_size is {size}, which doesn't divide over {devices} device(s) "
+            f"with {queries} queries per photo. "
+            f"Use a multiple of {unit}, such as {-(-size // unit) * unit}."
         )
     return Layout(
         size // queries, jax.local_device_count(), jax.process_index(), jax.process_count()
@@ -109,7 +115,8 @@ def stage_steps(config: ConfigDict, stages: tuple[Stage, Stage], layout: Layout)
     )
     if not stages[0].photos or not first + second:
         raise InputError(
-            "There is nothing to train on: no training row has a box, or the only stage with rows has 0 epochs."
+            "There is nothing to train on: no training row has a box, "
+            "or the only stage with rows has 0 epochs."
         )
     total = config.train.num_steps or max(round(first + second), 2)
     if config.train.num_steps and first and second:
@@ -120,12 +127,13 @@ def stage_steps(config: ConfigDict, stages: tuple[Stage, Stage], layout: Layout)
     return total - last, last
 
 
-def _extended(wanted: tuple[int, int], stored: tuple[int, int], done: int) -> tuple[int, int]:
+def extended(wanted: tuple[int, int], stored: tuple[int, int], done: int) -> tuple[int, int]:
     """A run's length may change, but the steps that are done stay in their stage."""
     total = sum(wanted)
     if total < done:
         raise InputError(
-            f"This workdir is at step {done}, past the {total} that config.train.num_steps asks for."
+            f"This workdir is at step {done}, past the {total} that the config asks for. "
+            f"Give --config.train.num_steps={done} or more, or a new --workdir."
         )
     if total == sum(stored):
         return stored
@@ -133,10 +141,25 @@ def _extended(wanted: tuple[int, int], stored: tuple[int, int], done: int) -> tu
     return first, total - first
 
 
+def _run_to_resume(workdir: Workdir) -> Run | None:
+    """A run that stopped before its first checkpoint has nothing to keep, and starts afresh."""
+    if workdir.path.exists() and not workdir.path.is_dir():
+        raise InputError(f"--workdir {workdir.path} is a file; expected a folder.")
+    has_checkpoints = bool(Checkpoints(workdir.checkpoints).steps())
+    # Also refuses a folder whose config.json is another program's.
+    stored = workdir.read_run() if workdir.holds_run() or has_checkpoints else None
+    if not has_checkpoints and Checkpoints(workdir.best).steps():
+        raise InputError(
+            f"{workdir.path} holds a trained model but no checkpoint to resume from. "
+            f"To go on from it, give a new --workdir and --config.init_from={workdir.path}."
+        )
+    return stored if has_checkpoints else None
+
+
 def _check_same_config(config: ConfigDict, stored: ConfigDict, workdir: Workdir) -> None:
     now, before = flat_config(json.loads(config.to_json())), flat_config(stored)
     changes = [
-        f"\n  {key}: {before.get(key)!r} there, {now.get(key)!r} now"
+        f"\n  config.{key}: {before.get(key)!r} there, {now.get(key)!r} now"
         for key in now | before
         if now.get(key) != before.get(key) and not key.startswith(_MAY_CHANGE)
     ]
@@ -147,11 +170,35 @@ def _check_same_config(config: ConfigDict, stored: ConfigDict, workdir: Workdir)
         )
 
 
-def _newest_checkpoint(workdir: Workdir) -> Checkpoint | None:
-    checkpoints = Checkpoints(workdir.checkpoints)
-    newest = checkpoints.newest()
-    if checkpoints.steps() and not newest:
+def _newest_checkpoint(workdir: Workdir) -> Checkpoint:
+    if newest := Checkpoints(workdir.checkpoints).newest():
+        return newest
+    raise InputError(
+        f"No checkpoint in {workdir.checkpoints} can be read. Give a new --workdir, with "
+        f"--config.init_from={workdir.path} to start from this one's best weights."
+    )
+
+
+def _parent(config: ConfigDict) -> TrainedModel | None:
+    parent = TrainedModel.load(config.init_from) if config.init_from else None
+    if parent and parent.config.family != config.family:
+        preset = f":{parent.config.preset}" if parent.config.preset else ""
         raise InputError(
-            f"No checkpoint in {workdir.checkpoints} can be read. Remove that folder to start over."
+            f"config.init_from names a {parent.config.family!r} model, and this config is for a "
+            f"{config.family!r} one. Use --config=configs/crec.py{preset}."
         )
-    return newest
+    return parent
+
+
+def _check_hosts_agree(run: Run, step: int, workdir: Workdir) -> None:
+    """Also a barrier: past it, every host has passed its checks and read the workdir."""
+    shared = {k: x for k, x in flat_config(run.config).items() if k not in _LOCAL}
+    digest = zlib.crc32(repr((shared, run.stage_steps, run.data_fingerprint)).encode())
+    steps, digests = multihost_utils.process_allgather(np.array([step, digest], np.uint32)).T
+    if len(set(steps)) > 1:
+        raise InputError(
+            f"The hosts found different checkpoints in {workdir.path}: steps {steps.tolist()}. "
+            "The workdir must be in a bucket, or on a disk that they share."
+        )
+    if len(set(digests)) > 1:
+        raise InputError("The hosts differ in their config or data. Run the same command on each.")
