@@ -15,8 +15,7 @@ from crec_jax.family import Family, family_class
 from crec_jax.training.checkpoints import Checkpoint, Checkpoints
 from crec_jax.training.state import Weights
 from crec_jax.workdir import Run, TrainedModel, Workdir
-from input_pipeline.dataset import Dataset, check_photos, split_records
-from input_pipeline.dataset import _portable_key as portable_key
+from input_pipeline.dataset import Dataset, check_photos, portable_key, split_records
 from input_pipeline.errors import InputError
 from input_pipeline.loader import Layout
 from input_pipeline.stages import Stage, plan_stages
