@@ -43,9 +43,7 @@ def load(args: argparse.Namespace) -> "TrainedModel":
     if args.config:
         logger.warning("--config is ignored: the config is that of %s.", workdir.path)
     before = configs.flat_config(config)
-    for override in args.overrides:
-        configs._set(config, *override.split("=", 1))
-    configs.check_config(config)
+    configs.apply_overrides(config, args.overrides)
     for key, value in configs.flat_config(config).items():
         if value != before[key] and not key.startswith(_MAY_CHANGE):
             raise InputError(f"config.{key} is fixed by the workdir; only {_LISTED} can change.")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from ml_collections import ConfigDict
 
 from crec_jax.evaluation.answered import Answered
-from input_pipeline.dataset import _portable_key as portable_key
+from input_pipeline.dataset import portable_key
 
 _MANY_UNKNOWN = 0.1  # More than rare words and typos explain.
 
