@@ -184,7 +184,7 @@ def read_decoder(
     has_bias = config.get("attention_bias") or config.get("mlp_bias")
     if config.get("model_type") != "llama" or has_bias or not is_plain:
         raise InputError(
-            f"{checkpoint.name} has a decoder other than a plain Llama; run it with --backend=torch."
+            f"{checkpoint.name} has no plain Llama decoder; run it with --backend=torch."
         )
     count, heads = config["num_hidden_layers"], config["num_attention_heads"]
     layer = Layer(

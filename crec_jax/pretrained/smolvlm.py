@@ -19,7 +19,6 @@ from jaxtyping import Array, DTypeLike, Float, Int, UInt8
 from PIL import Image
 
 from crec_jax.photos import cache
-from crec_jax.photos.family import _cache
 from crec_jax.pretrained import llama, transformer
 from crec_jax.pretrained.hub import Checkpoint, Params
 from input_pipeline.errors import InputError
@@ -93,7 +92,7 @@ class SmolVlm:
         # From here on, "<image>" in a user's question is plain text.
         self._tokenizer.encode_special_tokens = True
         key = cache.content_key(f"1 {checkpoint.revision} {self.dtype.name}".encode())[:16]
-        self._cache = _cache("visual-tokens", key)
+        self._cache = cache.user_cache("visual-tokens", key)
         self._encode = jax.jit(self._vision.apply)
         self._remember = jax.jit(self.prefix)
         self._generate = jax.jit(self._continue, static_argnames="max_new")
