@@ -13,6 +13,7 @@ def get_config(preset: str = "") -> ConfigDict:
         "refcoco+": paper,
         "refcocog": paper,
         "photos": photos,
+        "lvlm": lvlm,
     }
     if preset not in presets:
         raise ValueError(f"No preset {preset!r}; choose from {', '.join(filter(None, presets))}.")
@@ -74,8 +75,18 @@ def defaults() -> ConfigDict:
     loss.temperature = 0.2
     loss.word_weight = 2.0  # Not in the paper: finding the edited word.
 
+    config.binding = binding = ConfigDict()  # TransBind's module; see docs/binding.md.
+    binding.kind = "none"  # Or "full"; its ablations "slots_only" and "factors_only"; "plain".
+    binding.slots = 7
+    binding.iterations = 3
+    binding.hidden = 512  # Of the MLP that makes the three queries.
+    binding.width = 32  # Of a slot and of each query.
+    binding.invariance_weight = 0.0
+    binding.change_weight = 0.0
+    binding.margin = 0.5  # The cosine distance by which an edit should move its stream.
+
     config.optimizer = optimizer = ConfigDict()
-    optimizer.learning_rate = 4e-3
+    optimizer.learning_rate = 8e-3
     optimizer.beta1 = 0.9
     optimizer.beta2 = 0.98
     optimizer.epsilon = 1e-9
@@ -89,8 +100,8 @@ def defaults() -> ConfigDict:
     optimizer.decay_factor = 0.2
 
     config.train = train = ConfigDict()
-    train.epochs = (1.0, 1.0)  # On true queries, then on pairs.
-    train.num_steps = 1500  # Over both stages, in the epochs' proportion; 0 goes by the epochs.
+    train.epochs = (1.0, 3.0)  # On true queries, then on pairs.
+    train.num_steps = 3000  # Over both stages, in the epochs' proportion; 0 goes by the epochs.
     train.batch_size = 128  # Queries, over all devices of all hosts.
     train.queries_per_photo = 8
     train.counterfactuals = True  # False is Table 7's "no C-Train".
@@ -173,3 +184,15 @@ def photos(config: ConfigDict) -> None:
     config.loss.update(counterfactual_weight=0.5, contrastive_weight=0.2, word_weight=1.0)
     config.optimizer.update(learning_rate=3e-3, weight_decay=0.05, clip_norm=1.0)
     config.train.update(epochs=(3.0, 4.0), batch_size=64, checkpoint_every=1000)
+
+
+def lvlm(config: ConfigDict) -> None:
+    """The binding module in a frozen LVLM. `--annotations` is a suite from `pairs`."""
+    config.family = "lvlm"
+    config.scenes.train = 0
+    config.lvlm = host = ConfigDict()  # In place of `config.model` and `config.loss`.
+    host.model = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    host.layer = 28  # The module sits before this decoder layer, of 0 to 29.
+    config.binding.update(kind="full", width=64)
+    config.optimizer.update(learning_rate=1e-3, clip_norm=1.0)
+    config.train.update(epochs=(0.0, 2.0), num_steps=0, batch_size=16, queries_per_photo=2)

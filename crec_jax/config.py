@@ -14,7 +14,8 @@ from input_pipeline.errors import InputError
 DEFAULT = "configs/crec.py"
 
 _CHOICES = {
-    "family": ("grid", "photos"),
+    "family": ("grid", "photos", "lvlm"),
+    "binding.kind": ("none", "full", "slots_only", "factors_only", "plain"),
     "dtype": ("auto", "float32", "bfloat16"),
     "model.attention": ("paper", "release"),
     "model.fusion": ("parallel", "text_only", "text_first", "attribute_first"),
@@ -33,6 +34,10 @@ _POSITIVE = [
     "model.text_heads",
     "model.width",
     "model.counterfactual_hidden",
+    "binding.slots",
+    "binding.iterations",
+    "binding.hidden",
+    "binding.width",
     "loss.temperature",
     "optimizer.clip_norm",
     "optimizer.epsilon",
@@ -88,7 +93,7 @@ def stored_config(values: Mapping[str, Any]) -> ConfigDict:
     try:
         config = _run(_packaged_file(), values["preset"])
     except InputError:  # The preset of a user's own file.
-        config = _run(_packaged_file(), "photos" if values["family"] == "photos" else "")
+        config = _run(_packaged_file(), "" if values["family"] == "grid" else values["family"])
     with config.unlocked(), config.ignore_type():
         config.update(_with_tuples(values))
     return config
@@ -116,6 +121,20 @@ def check_config(config: ConfigDict) -> None:
     if len(config.train.epochs) != 2 or not any(config.train.epochs):
         raise InputError(
             f"config.train.epochs is {config.train.epochs}; give one for each stage: 40,20."
+        )
+    _check_binding(config.binding, config.family)
+
+
+def _check_binding(binding: ConfigDict, family: str) -> None:
+    kind = f"config.binding.kind is {binding.kind!r}"
+    if family == "photos" and binding.kind != "none":
+        raise InputError(f"{kind}, but the `photos` head has no place for the module; use 'none'.")
+    if family == "lvlm" and binding.kind == "none":
+        raise InputError(f"{kind}, which leaves a frozen LVLM nothing to train; use 'full'.")
+    has_streams = binding.kind in ("full", "factors_only")
+    if (binding.invariance_weight or binding.change_weight) and not has_streams:
+        raise InputError(
+            f"{kind}, but the regularisers need the three streams of 'full' or 'factors_only'."
         )
 
 

@@ -70,4 +70,7 @@ def family_class(config: ConfigDict) -> type[Family]:
         return importlib.import_module("crec_jax.grid").GridFamily
     if config.family == "photos":
         return importlib.import_module("crec_jax.photos.family").PhotosFamily
-    raise InputError(f"config.family is {config.family!r}; expected 'grid' or 'photos'.")
+    raise InputError(
+        f"This needs a model that gives boxes, and config.family is {config.family!r}; expected "
+        "'grid' or 'photos'. An LVLM's workdir is for `diagnose --model`."
+    )

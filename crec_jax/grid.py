@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from crec_jax.devices import compute_dtype
 from crec_jax.family import Variables
 from crec_jax.models.backbone import CspDarkNet, trunk_layers
+from crec_jax.models.binding import Design
 from crec_jax.models.crec import CRec
 from crec_jax.models.outputs import Outputs
 from crec_jax.pretrained import cspdarknet, word_vectors
@@ -77,14 +78,15 @@ class GridFamily:
             vocabulary_size=len(self.vocabulary),
             word_width=self.word_width,
             dtype=compute_dtype(self.config.dtype),
+            design=Design.of(self.config.binding),
         )
 
     @functools.cached_property
     def featurizer(self) -> PixelFeaturizer:
         """Letterboxes photos and numbers words."""
-        data = self.config.data
+        data, binds = self.config.data, self.config.binding.kind != "none"
         return PixelFeaturizer(
-            self.vocabulary, data.image_size, data.max_words, data.min_scale, data.flip
+            self.vocabulary, data.image_size, data.max_words, data.min_scale, data.flip, binds
         )
 
     @property

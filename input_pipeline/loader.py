@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import signal
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class Batch(NamedTuple):
     attribute: np.ndarray  # The edited word's index, or -1.
     is_real: np.ndarray  # False for the repeats that fill a photo's spare places.
     is_judged: np.ndarray  # Whether the counterfactual head learns from this row.
+    edit_type: np.ndarray  # Of a true query whose counterfactual is the next row; else 0.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +111,10 @@ class TrainingBatches:
             ]
         )
         is_judged = is_real & is_fair & stage.is_judged
+        edit_type = [
+            (row.attribute_type or 0) if row.box and after.query in row.counterparts else 0
+            for row, after in itertools.pairwise(rows)
+        ]
         return Batch(
             photo=arrays,
             query=query,
@@ -122,6 +128,7 @@ class TrainingBatches:
             attribute=np.where(is_seen, attribute, -1).astype(np.int32),
             is_real=is_real & (is_fair | ~is_counterfactual),
             is_judged=is_judged,
+            edit_type=np.array([*edit_type, 0], np.int32) * is_judged,
         )
 
 

@@ -21,6 +21,7 @@ class PixelFeaturizer:
     max_words: int
     min_scale: float
     flip: bool
+    with_extent: bool = False  # Adds the photo's box on the canvas, by which to mask the padding.
 
     def view(self, photo: Photo, rng: np.random.Generator | None) -> View:
         """The photo on its canvas: centred, or with a random scale, position and mirroring."""
@@ -32,7 +33,10 @@ class PixelFeaturizer:
             image, frame = letterbox(
                 photo.load(), self.image_size, scale, position, bool(self.flip and coin < 0.5)
             )
-        return View({"image": image}, frame)
+        arrays = {"image": image}
+        if self.with_extent:
+            arrays["extent"] = np.array(frame.region, np.float32)
+        return View(arrays, frame)
 
     def encode(self, queries: Sequence[Words]) -> Arrays:
         """`tokens` and `word_mask`."""

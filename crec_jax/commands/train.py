@@ -21,6 +21,12 @@ def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args)
     devices.join_cluster(args)
     devices.cache_compiles()
-    from crec_jax.training.loop import train_and_evaluate
+    workdir = args.workdir or f"runs/{config.preset or 'scenes'}"
+    if config.family == "lvlm":
+        from crec_jax.training.adapter import train_adapter
 
-    train_and_evaluate(config, args.workdir or f"runs/{config.preset or 'scenes'}")
+        train_adapter(config, workdir)
+    else:
+        from crec_jax.training.loop import train_and_evaluate
+
+        train_and_evaluate(config, workdir)

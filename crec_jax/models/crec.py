@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from crec_jax.models.backbone import CspDarkNet, to_unit_range
+from crec_jax.models.binding import Binding, Design, bind_query, with_coverage
 from crec_jax.models.convolution import Maps
 from crec_jax.models.fusion import DualBranchFusion, mean_over_words
 from crec_jax.models.heads import BoxHead, CounterfactualHead, decode_grid
@@ -35,6 +36,7 @@ class CRec(nn.Module):
     alpha_counterfactual: float
     counterfactual_hidden: int
     dtype: jnp.dtype
+    design: Design | None = None  # Of the binding module.
 
     def setup(self) -> None:
         self.backbone = CspDarkNet(
@@ -57,11 +59,13 @@ class CRec(nn.Module):
         self.box_head = BoxHead()
         self.counterfactual_head = CounterfactualHead(self.counterfactual_hidden)
         self.contrast = nn.Dense(self.text_width)
+        self.binding = Binding(self.design) if self.design else None
 
     def encode_photos(self, photo: Mapping[str, Array], train: bool) -> list[Maps]:
         """The backbone, and the photo's side of early fusion."""
         maps = self.backbone(to_unit_range(photo["image"], self.dtype), train)
-        return [project(x, train) for project, x in zip(self.project, maps, strict=True)]
+        maps = [project(x, train) for project, x in zip(self.project, maps, strict=True)]
+        return with_coverage(maps, photo) if self.binding else maps
 
     def embed_queries(self, query: Mapping[str, Array], train: bool) -> Float[Array, "*B C"]:
         """F_t."""
@@ -72,6 +76,9 @@ class CRec(nn.Module):
         tokens, word_mask = query["tokens"], query["word_mask"]
         text = self.text(tokens, word_mask, train)
         words = self.text(tokens[..., None], word_mask[..., None], train)  # F_a, for every word.
+        unbound, streams = text, None
+        if self.binding:
+            features, text, words, streams = bind_query(self.binding, features, text, words)
         maps = [fuse(x, text, train) for fuse, x in zip(self.early, features, strict=True)]
         grid = self.neck(maps, train)
         fused = self.daf(
@@ -84,7 +91,8 @@ class CRec(nn.Module):
             box_logits=box_logits,
             word_logits=self.counterfactual_head(fused.for_words),
             fusion=self.contrast(mean_over_words(fused.for_words, word_mask).astype(jnp.float32)),
-            text=text.astype(jnp.float32),
+            text=unbound.astype(jnp.float32),
             attention=fused.attention,
             regions=cells,
+            streams=streams,
         )

@@ -27,6 +27,7 @@ class Outputs(NamedTuple):
     attention: Float[Array, "P Q N"]  # Where the query looks; sums to 1.
     # The area behind each of the N answers, where that isn't its box: a grid's cells.
     regions: Float[Array, "P Q N 4"] | None = None
+    streams: Float[Array, "P Q 3 D"] | None = None  # The binding module's, for its regularisers.
 
 
 def weigh_words(

@@ -68,7 +68,9 @@ def initial_weights(
     if inherited is not None:
         shapes = jax.eval_shape(initialize, seed)
         _check_fit(inherited, shapes)
-        if all(x.shape == shapes[path].shape for path, x in inherited.items()):
+        if all(
+            path in inherited and inherited[path].shape == x.shape for path, x in shapes.items()
+        ):
             return inherited
     # It runs once, so optimising it would only waste time.
     once = jax.jit(initialize, compiler_options={"xla_backend_optimization_level": 0})
@@ -79,9 +81,12 @@ def initial_weights(
 
 
 def _check_fit(inherited: Weights, shapes: Weights) -> None:
-    """Only an embedding table may differ, by having rows for new words."""
+    """Only an embedding table may differ, by having rows for new words. Binding may be added."""
+    adds_binding = not any(path.startswith("params/binding/") for path in inherited)
 
     def fits(path: str) -> bool:
+        if adds_binding and path.startswith("params/binding/"):
+            return True
         if path not in inherited or path not in shapes:
             return False
         start = int(path.endswith("/embedding"))

@@ -9,9 +9,9 @@ import optax
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
-from crec_jax.family import Family
+from crec_jax.family import Family, Variables
 from crec_jax.models.outputs import DEVICE_AXIS, Outputs
-from crec_jax.training import losses
+from crec_jax.training import losses, regularizers
 from crec_jax.training.optimizer import ema_decay, learning_rate, update
 from crec_jax.training.packing import Packed, pack, unpack
 from crec_jax.training.state import TrainState, flatten, nest
@@ -19,6 +19,8 @@ from input_pipeline.loader import Batch
 
 Scalars = dict[str, Float[Array, ""]]
 TrainStep = Callable[[Any, Batch, Any], tuple[Any, Scalars]]
+# From weights, a batch and a key: this device's shares of the losses, and new statistics.
+Measure = Callable[[Variables, Any, Array], tuple[Scalars, Variables]]
 
 
 def make_train_step(family: Family, config: ConfigDict, like: TrainState) -> TrainStep:
@@ -27,50 +29,65 @@ def make_train_step(family: Family, config: ConfigDict, like: TrainState) -> Tra
     The state is `pack_state(like)` at first. It is replicated, has no device axis, and is donated.
     """
 
+    def measure(variables: Variables, batch: Batch, key: Array) -> tuple[Scalars, Variables]:
+        (outputs, negatives), changed = family.model.apply(
+            variables,
+            batch,
+            config.loss.contrastive_weight > 0,
+            method=_forward,
+            rngs={"dropout": key},
+            mutable=["batch_stats"],
+        )
+        terms = _loss_terms(family, config.loss, batch, outputs, negatives)
+        if outputs.streams is not None:
+            penalty, parts = regularizers.query_terms(
+                outputs.streams, batch.edit_type, config.binding
+            )
+            terms |= parts | {"loss": terms["loss"] + penalty}
+        return terms, changed
+
     def step(state: Any, batch: Batch, stage_steps: Array) -> tuple[Any, Scalars]:
-        key = jax.random.fold_in(jax.random.key(config.seed, impl="rbg"), state.step)
-        key = jax.random.fold_in(key, jax.lax.axis_index(DEVICE_AXIS))
-
-        def objective(params: Packed) -> tuple[Array, tuple[Scalars, Packed]]:
-            weights = unpack(params, like.params, jnp) | unpack(
-                state.statistics, like.statistics, jnp
-            )
-            (outputs, negatives), changed = family.model.apply(
-                nest(state.frozen | weights),
-                batch,
-                config.loss.contrastive_weight > 0,
-                method=_forward,
-                rngs={"dropout": key},
-                mutable=["batch_stats"],
-            )
-            terms = _loss_terms(family, config.loss, batch, outputs, negatives)
-            statistics = {
-                path: x for path, x in flatten(changed).items() if path in like.statistics
-            }
-            return terms["loss"], (terms, pack(statistics, jnp))
-
-        grads, (terms, statistics) = jax.grad(objective, has_aux=True)(state.params)
-        # Each device's terms are already shares of the global mean, so they add up.
-        grads, terms = jax.lax.psum((grads, terms), DEVICE_AXIS)
-        rate, norm = (
-            learning_rate(config.optimizer, stage_steps, state.step),
-            optax.tree.norm(grads),
-        )
-        state = update(config.optimizer, state, grads, rate)
-        share = 1 - ema_decay(config.optimizer.ema_decay, state.step)
-        diverges = (state.diverged_at == 0) & ~jnp.isfinite(terms["loss"] + norm)
-        state = state._replace(
-            step=state.step + 1,
-            statistics=statistics,
-            average_params=optax.incremental_update(state.params, state.average_params, share),
-            average_statistics=optax.incremental_update(
-                statistics, state.average_statistics, share
-            ),
-            diverged_at=jnp.where(diverges, state.step + 1, state.diverged_at),
-        )
-        return state, terms | {"learning_rate": rate, "gradient_norm": norm}
+        return take_step(measure, config, like, state, batch, stage_steps)
 
     return jax.pmap(step, DEVICE_AXIS, in_axes=(None, 0, None), out_axes=None, donate_argnums=0)
+
+
+def take_step(
+    measure: Measure,
+    config: ConfigDict,
+    like: TrainState,
+    state: Any,
+    batch: Any,
+    stage_steps: Array,
+) -> tuple[Any, Scalars]:
+    """One device's part in an update, whatever the model and its losses."""
+    key = jax.random.fold_in(jax.random.key(config.seed, impl="rbg"), state.step)
+    key = jax.random.fold_in(key, jax.lax.axis_index(DEVICE_AXIS))
+
+    def objective(params: Packed) -> tuple[Array, tuple[Scalars, Packed]]:
+        weights = unpack(params, like.params, jnp) | unpack(state.statistics, like.statistics, jnp)
+        terms, changed = measure(nest(state.frozen | weights), batch, key)
+        statistics = {path: x for path, x in flatten(changed).items() if path in like.statistics}
+        return terms["loss"], (terms, pack(statistics, jnp))
+
+    grads, (terms, statistics) = jax.grad(objective, has_aux=True)(state.params)
+    # Each device's terms are already shares of the global mean, so they add up.
+    grads, terms = jax.lax.psum((grads, terms), DEVICE_AXIS)
+    rate, norm = (
+        learning_rate(config.optimizer, stage_steps, state.step),
+        optax.tree.norm(grads),
+    )
+    state = update(config.optimizer, state, grads, rate)
+    share = 1 - ema_decay(config.optimizer.ema_decay, state.step)
+    diverges = (state.diverged_at == 0) & ~jnp.isfinite(terms["loss"] + norm)
+    state = state._replace(
+        step=state.step + 1,
+        statistics=statistics,
+        average_params=optax.incremental_update(state.params, state.average_params, share),
+        average_statistics=optax.incremental_update(statistics, state.average_statistics, share),
+        diverged_at=jnp.where(diverges, state.step + 1, state.diverged_at),
+    )
+    return state, terms | {"learning_rate": rate, "gradient_norm": norm}
 
 
 def _forward(model: Any, batch: Batch, contrast: bool) -> tuple[Outputs, Array | None]:

@@ -36,7 +36,7 @@ def read_csv(path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
     _report_unused(header, [layout], path)
     width = max(index for index, name in enumerate(header) if name) + 1
     rows = []
-    for line, cells in _csv_rows(content, delimiter, path):
+    for line, cells in csv_rows(content, delimiter, path):
         if line <= header_line or _repeats(header, cells):
             continue
         while len(cells) > width and not cells[-1]:
@@ -84,7 +84,7 @@ def read_objects(rows: Sequence[Fields], path: epath.Path, photos: PhotoFinder) 
         yield _record(row, layout, photos, set())
 
 
-def _csv_rows(content: str, delimiter: str, path: epath.Path) -> Iterator[tuple[int, list[str]]]:
+def csv_rows(content: str, delimiter: str, path: epath.Path) -> Iterator[tuple[int, list[str]]]:
     """The rows that aren't blank, each with the line that it starts on."""
     stream = io.StringIO(content, newline="")
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
