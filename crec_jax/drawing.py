@@ -55,7 +55,7 @@ def draw_boxes(
     """An RGB photo, scaled to a longer side of `side`, with solid `boxes` and dashed `targets`."""
     picture = _scaled(photo, side)
     scale = np.tile(np.divide(picture.size, photo.size), 2)
-    pen, font, stroke = ImageDraw.Draw(picture), _font(side), max(2, side // 160)
+    pen, font, stroke = ImageDraw.Draw(picture), _font(side), max(2, side // 100)
     badges: list[tuple[float, float]] = []
     for place, box in enumerate(boxes):
         if box is None:

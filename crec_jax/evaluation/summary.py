@@ -1,6 +1,6 @@
 """A split's figures as tables, for the terminal and the report alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from crec_jax.evaluation.bootstrap import Estimate
 from crec_jax.evaluation.scores import Scores
@@ -46,34 +46,25 @@ def tables(split: str, scores: Scores, intervals: bool = True) -> list[Table]:
 
 
 def _headline(split: str, scores: Scores) -> Table:
-    told = scores["edited_word_given"]
-    header = ["", "Score (95% interval)", "Of", *(["Told the edited word", "Of"] if told else [])]
-    rows = [
-        [
-            title,
-            *(
-                cell
-                for column in (scores, told)
-                if column
-                for cell in (_cell(column, name), f"{column['counts'][name] or '-':}")
-            ),
-        ]
-        for name, title in METRICS.items()
-        if scores[name] is not None
-    ]
-    note = "In percent, but for AUROC. Intervals resample the photos." + bool(told) * (
-        " The first score is what a user gets. The second follows the paper's protocol, in which "
-        "the model is told which word to check."
-    )
-    return Table(
-        f"{split}: {scores['count']:,} rows on {scores['photos']:,} photos", header, rows, note
-    )
+    columns = {"Score (95% interval)": scores}
+    note = "In percent, but for AUROC. The intervals come from resampling the photos."
+    if scores["edited_word_given"]:
+        columns["Told the edited word"] = scores["edited_word_given"]
+        note += (
+            " The first score is what a user gets. The second follows the paper's protocol, in "
+            "which the model is told which word to check."
+        )
+    header, rows = [""], {name: [METRICS[name]] for name in METRICS if scores[name] is not None}
+    for heading, column in columns.items():
+        header += [heading, "n"]
+        for name, row in rows.items():
+            row += [_cell(column, name), f"{column['counts'][name]:,}"]
+    title = f"{split}: {scores['count']:,} rows on {scores['photos']:,} photos"
+    return Table(title, header, list(rows.values()), note)
 
 
 def _compare(title: str, lines: Mapping[str, Scores], intervals: bool) -> Table:
-    names: Sequence[str] = [
-        name for name in _COMPARED if any(line[name] is not None for line in lines.values())
-    ]
+    names = [name for name in _COMPARED if any(line[name] is not None for line in lines.values())]
     rows = [
         [label(key), f"{line['count']:,}", *(_cell(line, name, intervals) for name in names)]
         for key, line in lines.items()

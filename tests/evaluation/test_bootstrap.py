@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+
+from crec_jax.evaluation.bootstrap import Bootstrap, Estimate
+
+
+def test_the_interval_agrees_with_scipy_on_independent_rows():
+    values = np.random.default_rng(1).exponential(size=300)
+    ours = Bootstrap(range(300)).mean(values)
+    theirs = stats.bootstrap([values], np.mean, method="percentile", rng=2).confidence_interval
+    assert ours.value == pytest.approx(values.mean())
+    assert ours.interval == pytest.approx(tuple(theirs), abs=0.015)
+
+
+def test_repeating_a_photos_rows_adds_no_certainty():
+    values = np.random.default_rng(1).random(40)
+    once = Bootstrap(range(40)).mean(values)
+    repeated = Bootstrap([*range(40)] * 25).mean(np.tile(values, 25))
+    assert repeated.interval == pytest.approx(once.interval)
+    assert (once.rows, repeated.rows) == (40, 1000)
+
+
+def test_about_95_percent_of_intervals_hold_the_truth():
+    rng, photos = np.random.default_rng(0), np.repeat(np.arange(100), 6)
+    bootstrap, held = Bootstrap(photos.tolist()), 0
+    for _ in range(400):  # Each photo has its own difficulty; the mean accuracy is 0.5.
+        low, high = bootstrap.mean(rng.random(600) < rng.random(100)[photos]).interval
+        held += low < 0.5 < high
+    assert 0.91 < held / 400 < 0.98
+
+
+@settings(max_examples=20)
+@given(st.lists(st.tuples(st.integers(0, 4), st.booleans(), st.booleans()), max_size=30))
+def test_auroc_matches_scikit_learn_with_ties(rows):
+    scores, labels, where = map(
+        np.array, zip((1, True, True), (2, False, True), *rows, strict=True)
+    )
+    estimate = Bootstrap([i // 2 for i in range(len(scores))]).auroc(scores, labels, where)
+    assert estimate.value == pytest.approx(roc_auc_score(labels[where], scores[where]))
+
+
+def test_a_statistic_sees_the_same_resamples_as_the_mean():
+    values, bootstrap = np.arange(12.0) ** 2, Bootstrap("aabbbcdddeff")
+    estimate = bootstrap.estimate(lambda weights: np.average(values, weights=weights))
+    assert estimate.interval == pytest.approx(bootstrap.mean(values).interval)
+
+
+def test_what_the_rows_cannot_say_is_none():
+    bootstrap = Bootstrap("aab")
+    assert bootstrap.mean([1, 0, 1], where=False) == Estimate(None, None, 0)
+    assert bootstrap.mean([1, 0, 1], where=[True, True, False]) == Estimate(0.5, None, 2)
+    assert bootstrap.auroc([1, 2, 3], [True] * 3).value is None
+    assert Bootstrap([]).mean([]) == Estimate(None, None, 0)

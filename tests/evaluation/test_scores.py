@@ -1,0 +1,135 @@
+"""Figures worked out by hand from four pairs and two lone rows."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from crec_jax.evaluation.answered import Answered
+from crec_jax.evaluation.baselines import baselines
+from crec_jax.evaluation.calibration import Calibration
+from crec_jax.evaluation.predictions import Predictions
+from crec_jax.evaluation.run import score_split
+from crec_jax.evaluation.summary import METRICS
+from input_pipeline.records import AttributeType, Record
+from input_pipeline.sources.scenes import Scene
+
+BOX, NEAR, HALF, FAR = (0, 0, 10, 10), (0, 0, 10, 6), (0, 0, 10, 5), (20, 20, 30, 30)
+
+
+def pair(photo, true, false):
+    true, false = tuple(true.split()), tuple(false.split())
+    index = int(true[0] == false[0])
+    kind = (AttributeType.COLOR, AttributeType.HEAD_NOUN)[index]
+    return (
+        Record(Scene(photo, ()), true, BOX, "val", (false,), index, kind),
+        Record(Scene(photo, ()), false, None, "val", (true,), index, kind),
+    )
+
+
+RECORDS = [
+    *pair("a", "red cat", "blue cat"),
+    *pair("a", "red cup", "red dog"),
+    *pair("b", "red cat", "blue cat"),
+    *pair("c", "red cup", "red dog"),
+    Record(Scene("c", ()), ("big", "cup"), BOX, "val"),
+    Record(Scene("d", ()), ("big", "cup"), None, "val"),
+]
+# Box, confidence, log-odds of a counterfactual, and the same for each word.
+ANSWERS = [
+    (NEAR, 0.9, -4, (-1, -1)),  # Found and boxed.
+    (FAR, 0.005, 3, (2, 0)),  # Rejected, for the right word.
+    (HALF, 0.3, -3, (-1, -1)),  # Found, but an IoU of 0.5 is not above 0.5.
+    (FAR, 0.05, 2, (3, 1)),  # Rejected, for the wrong word.
+    (BOX, 0.3, 1, (-1, 2)),  # Boxed, but rejected; told the word, it would be found.
+    (FAR, 0.3, 4, (5, 0)),  # Rejected, for the right word.
+    (BOX, 0.9, -1, (-1, -1)),  # Found and boxed.
+    (FAR, 0.9, -2, (-3, -2)),  # Accepted, and above its true query.
+    (BOX, 0.9, -5, (-1, -1)),  # Found and boxed.
+    (FAR, 0.05, 5, (5, 0)),  # Rejected.
+]
+
+
+def answered(rows=range(10), calibration=None):
+    columns = map(np.array, zip(*(ANSWERS[row] for row in rows), strict=True))
+    box, confidence, logit, word_logits = (x.astype(np.float32) for x in columns)
+    predictions = Predictions(box, confidence, logit, word_logits, np.ones((len(box), 2), bool))
+    return Answered([RECORDS[row] for row in rows], predictions, calibration or Calibration())
+
+
+def figures(scores):
+    return {name: scores[name] for name in METRICS}
+
+
+EXPECTED = {
+    "acc_box": 80,
+    "acc_cls": 80,
+    "acc_cf": 70,
+    "auroc": 23 / 25,
+    "pair_accuracy": 50,
+    "pair_ranking": 75,
+    "no_target_accuracy": 80,
+    "target_accuracy": 80,
+    "word_accuracy": 200 / 3,
+}
+
+
+@settings(max_examples=4)
+@given(st.permutations(range(10)))
+def test_the_headline_figures_in_any_order_of_rows(order):
+    scores = score_split(answered(order))
+    assert figures(scores) == pytest.approx(EXPECTED)
+    assert (scores["count"], scores["photos"]) == (10, 4)
+    assert [scores["counts"][name] for name in METRICS] == [5, 10, 10, 10, 4, 4, 5, 5, 3]
+
+
+def test_the_papers_protocol_reads_the_edited_word_of_pairs_alone():
+    told = score_split(answered())["edited_word_given"]
+    assert (told["count"], told["acc_cls"], told["acc_cf"]) == (8, 87.5, 75)
+
+
+def test_an_edited_word_that_was_cut_off_leaves_the_untold_answer():
+    split = answered()
+    records = [*split.records]
+    records[4] = dataclasses.replace(records[4], query=("a", "b", "c"), attribute_index=2)
+    told = score_split(dataclasses.replace(split, records=records))["edited_word_given"]
+    assert told["acc_cls"] == 75
+
+
+def test_the_headline_does_not_depend_on_which_word_was_edited():
+    split = answered()
+    records = [dataclasses.replace(row, attribute_index=1) for row in split.records]
+    scores = score_split(dataclasses.replace(split, records=records))
+    assert figures(scores) == pytest.approx(EXPECTED | {"word_accuracy": 0})
+
+
+def test_figures_by_attribute_type():
+    by_type = score_split(answered())["by_attribute"]
+    found = {key: (x["count"], x["acc_box"], x["word_accuracy"]) for key, x in by_type.items()}
+    assert found == {"color": (4, 100, 100), "head_noun": (4, 50, 0)}
+
+
+def test_the_stored_calibration_sets_the_threshold():
+    scores = score_split(answered(calibration=Calibration(1, -2.5)))
+    assert (scores["target_accuracy"], scores["no_target_accuracy"]) == (100, 60)
+
+
+def test_confidence_baselines_use_the_papers_thresholds():
+    split = answered()
+    scores = score_split(split, baselines(split))["baselines"]
+    assert [scores[f"confidence_{x}"]["acc_cls"] for x in (0.01, 0.1, 0.5)] == [60, 80, 70]
+    assert scores["text_only"]["acc_box"] is scores["random"]["acc_box"] is None
+
+
+def test_a_split_without_counterfactuals():
+    scores = score_split(answered([0, 2, 4, 8]))
+    known = {name: value for name, value in figures(scores).items() if value is not None}
+    assert known == {"acc_box": 75, "acc_cls": 75, "acc_cf": 50, "target_accuracy": 75}
+
+
+def test_a_split_without_true_queries():
+    scores = score_split(answered([1, 3, 7, 9]))
+    known = {name: value for name, value in figures(scores).items() if value is not None}
+    assert known == {"acc_cls": 75, "acc_cf": 75, "no_target_accuracy": 75, "word_accuracy": 50}

@@ -1,0 +1,247 @@
+"""`Predictor` and `predict`, on the tiny grid model and, where it matters, the shipped one."""
+
+import concurrent.futures
+import dataclasses
+import json
+import logging
+
+import jax
+import numpy as np
+import pytest
+import skimage.data
+from PIL import ExifTags, Image
+
+from crec_jax.evaluation.calibration import Calibration
+from crec_jax.main import main
+from crec_jax.photos.encoders import Encoders
+from crec_jax.predict import Predictor
+from crec_jax.workdir import TrainedModel
+from input_pipeline.boxes import iou
+from input_pipeline.errors import InputError
+from input_pipeline.sources.scenes import make_scene
+
+SCENE = make_scene("test").load().resize((160, 120), Image.Resampling.NEAREST)
+QUERIES = ["red circle", "large blue square on the left"]
+
+
+@pytest.fixture(scope="module")
+def grid_model(tiny_workdir):
+    return TrainedModel.load(tiny_workdir)
+
+
+@pytest.fixture(scope="module")
+def grid(grid_model):
+    return Predictor(grid_model)
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return Predictor.load()
+
+
+@pytest.fixture(params=["grid", "shipped"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def astronaut():
+    return skimage.data.astronaut()
+
+
+def answer(result):
+    return dataclasses.replace(result, query="")
+
+
+def test_the_shipped_model_boxes_a_true_query_and_blames_the_wrong_word(shipped, astronaut):
+    true, color, noun = shipped.predict(
+        astronaut, ["woman in orange suit", "woman in green suit", "dog on the left"]
+    )
+    assert true.found
+    assert iou(true.box, (20, 15, 365, 512)) > 0.7
+    assert (color.mismatch, noun.mismatch) == ("green", "dog")
+
+
+@pytest.mark.parametrize(("shift", "found"), [(-30, True), (30, False)])
+def test_the_fields_follow_the_calibrated_probability(grid_model, shift, found):
+    predictor = Predictor(dataclasses.replace(grid_model, calibration=Calibration(1, shift)))
+    for query, seen in zip(QUERIES, predictor.explain(SCENE, QUERIES), strict=True):
+        result, worst = seen.result, max(seen.blame, key=lambda entry: entry[1])[0]
+        assert (result.query, result.found) == (query, found)
+        assert result.probability == pytest.approx(float(found), abs=1e-6)
+        assert (result.box, result.mismatch) == (
+            (result.best_box, None) if found else (None, worst)
+        )
+
+
+def test_boxes_and_attention_are_in_the_photos_pixels(either):
+    (seen,) = either.explain(SCENE.resize((640, 200)), "large blue square")
+    x1, y1, x2, y2 = seen.result.best_box
+    assert 0 <= x1 <= x2 <= 640
+    assert 0 <= y1 <= y2 <= 200
+    assert seen.regions.min() >= 0
+    assert seen.regions.max(0)[2:] == pytest.approx((640, 200), rel=0.1)
+    assert seen.attention.sum() == pytest.approx(1, abs=1e-4)
+    assert [word for word, _ in seen.blame] == ["large", "blue", "square"]
+    assert sum(share for _, share in seen.blame) == pytest.approx(1, abs=1e-4)
+
+
+def test_a_640_by_200_box_is_the_letterboxed_one_moved_back(grid):
+    wide = SCENE.resize((16, 5)).resize((640, 200), Image.Resampling.NEAREST)
+    # The same canvas, by hand: 16 x 5 pixels with 6 grey rows above.
+    square = Image.new("RGB", (16, 16), (127, 127, 127))
+    square.paste(wide.resize((16, 5), Image.Resampling.BILINEAR), (0, 6))
+    for ours, plain in zip(*(grid.explain(x, QUERIES) for x in (wide, square)), strict=True):
+        for first, second in [
+            (ours.result.best_box, plain.result.best_box),
+            (ours.regions, plain.regions),
+        ]:
+            expected = (40 * (np.array(second) - (0, 6, 0, 6))).clip(0, (640, 200, 640, 200))
+            assert first == pytest.approx(expected, abs=0.3)
+        assert ours.result.probability == plain.result.probability
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [("L", "png"), ("P", "png"), ("RGBA", "png"), ("CMYK", "tif"), ("I;16", "png")],
+)
+def test_any_mode_answers_as_its_rgb_twin(grid, tmp_path, mode, suffix):
+    twin = SCENE.convert("L").convert("RGB") if mode in ("L", "I;16") else SCENE
+    if mode == "I;16":
+        image = Image.fromarray(np.asarray(SCENE.convert("L"), np.uint16) * 257)
+    else:
+        image = SCENE.quantize() if mode == "P" else SCENE.convert(mode)
+    image.save(path := tmp_path / f"photo.{suffix}")
+    expected = grid.predict(twin, QUERIES)
+    assert grid.predict(path, QUERIES) == grid.predict(image, QUERIES) == expected
+    assert grid.predict(twin.rotate(180), QUERIES) != expected
+
+
+def test_arrays_answer_as_the_image(grid):
+    expected, pixels = grid.predict(SCENE, QUERIES), np.asarray(SCENE)
+    for array in (pixels, pixels / 255, jax.numpy.asarray(pixels)):
+        assert grid.predict(array, QUERIES) == expected
+
+
+@pytest.mark.parametrize(("orientation", "turn"), [(6, 90), (8, 270)])
+def test_boxes_are_in_the_upright_photo(grid, tmp_path, orientation, turn):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    SCENE.rotate(turn, expand=True).save(path := tmp_path / "turned.png", exif=exif)
+    with Image.open(path) as opened:
+        assert grid.predict(opened, QUERIES) == grid.predict(SCENE, QUERIES)
+    assert grid.predict(str(path), QUERIES) == grid.predict(SCENE, QUERIES)
+
+
+@pytest.mark.parametrize("kind", ["blank", "noise"])
+def test_nothing_is_found_in_a_blank_or_noise_image(either, caplog, kind):
+    noise = np.random.default_rng(0).integers(0, 256, (240, 320, 3), np.uint8)
+    for result in either.predict(noise * (kind == "noise"), [*QUERIES, "xqzvk"]):
+        assert (result.found, result.probability, result.box) == (False, 0, None)
+        assert result.mismatch in result.query.split()
+    assert "blank or noise" in caplog.text
+
+
+def test_spelling_of_case_marks_and_spaces_changes_nothing(either):
+    clean, *others = either.predict(
+        SCENE,
+        ["large red circle", "LARGE Red Circle!", " large,  réd\tcircle. ", "<large> =red(circle"],
+    )
+    assert [answer(other) for other in others] == [answer(clean)] * 3
+
+
+def test_a_long_query_is_cut_with_a_warning(either, caplog):
+    words = ["large", "red", "circle", "on", "left"] * 8
+    long, cut = either.predict(SCENE, [" ".join(words), " ".join([*words[:15], "square"])])
+    assert answer(long) == answer(cut)
+    assert "has 40 words" in caplog.text
+
+
+def test_the_grid_model_steps_over_unknown_words(grid, caplog):
+    clean, typo, unknown = grid.predict(SCENE, ["red circle", "red hollwo circle", "xqzvk"])
+    assert typo.probability == pytest.approx(clean.probability, abs=1e-5)
+    assert (unknown.found, unknown.probability) == (True, 0.5)
+    assert "not checked: hollwo, xqzvk" in caplog.text
+
+
+def test_a_typo_is_no_reason_for_the_shipped_model_to_reject(shipped, astronaut):
+    typos = ["woman in ornage suit", "womn in orange suit", "woman in orange xqzvk suit"]
+    *kept, wrong = shipped.predict(astronaut, [*typos, "woman in green siut"])
+    assert [result.found for result in kept] == [True] * 3
+    assert wrong.mismatch == "green"
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [("", "is empty"), (" ?! ", "is empty"), ("a " * 2000, "the limit is"), (None, "a string")],
+)
+def test_a_faulty_query_is_refused_by_number(grid, query, message):
+    with pytest.raises(InputError, match=f"Query 2.*{message}"):
+        grid.predict(SCENE, ["red circle", query])
+
+
+def test_queries_do_not_affect_each_other(grid):
+    assert grid.predict(SCENE, iter(QUERIES * 9))[-1:] == grid.predict(SCENE, QUERIES[1])
+    assert grid.predict(SCENE, []) == []
+
+
+def test_threads_get_their_own_answers(either):
+    photos = [SCENE, SCENE.rotate(90, expand=True)]
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda photo: either.explain(photo, "red circle")[0], photos)
+    assert first.regions[:, 2].max() > 120 >= second.regions[:, 2].max()
+
+
+def test_a_new_size_and_count_cost_one_encoder_pass_and_no_compile(either, monkeypatch, caplog):
+    either.predict(SCENE, "red circle")
+    passes = []
+
+    def count(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: passes.append(name) or function(*args))
+
+    count(Encoders, "photo")  # The frozen encoders of the shipped model.
+    count(either._runner, "_encode")
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        results = either.predict(SCENE.resize((333, 77)), [f"circle {n}" for n in range(11)])
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(1)
+        assert "Compiling" in caplog.text  # So a compile would have shown.
+    assert len(results) == 11
+    assert passes in (["_encode"], ["photo", "_encode"])
+
+
+def test_the_command_prints_json_lines_alone_and_draws(grid, tiny_workdir, tmp_path, capfd):
+    SCENE.save(photo := tmp_path / "photo.png")
+    queries, output = [*QUERIES, 'a "café"\n<script> ' + "word " * 40], tmp_path / "new" / "out.JPG"
+    flags = [f"--workdir={tiny_workdir}", f"--image={photo}", f"--output={output}"]
+    assert main(["predict", *flags, *(f"--query={query}" for query in queries)]) == 0
+    lines = list(map(json.loads, capfd.readouterr().out.splitlines()))
+    expected = [dataclasses.asdict(result) for result in grid.predict(photo, queries)]
+    assert lines == json.loads(json.dumps(expected))
+    assert lines[0].keys() == {"query", "found", "probability", "box", "best_box", "mismatch"}
+    with Image.open(output) as picture:
+        assert picture.format == "JPEG"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--image=gone.jpg"], "Can't read the photo gone.jpg"),
+        (["--image=cut.jpg"], "Can't decode cut.jpg"),
+        (["--image=."], "Can't read the photo ."),
+        (["--image=photo.jpg", "--image=cut.jpg"], "one photo at a time"),
+        (["--image=photo.jpg", "--query="], "Query 2"),
+        (["--image=photo.jpg", "--output=out.pdf"], "end its name in .png"),
+        (["--image=photo.jpg", "--output=./photo.jpg"], "is the photo itself"),
+        (["--image=photo.jpg"], "is not a workdir"),
+    ],
+)
+def test_a_mistake_is_a_message(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    SCENE.save("photo.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "photo.jpg").read_bytes()[:-500])
+    assert main(["predict", "--workdir=none", "--query=cat", *flags]) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert not printed.out
