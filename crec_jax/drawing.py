@@ -67,7 +67,7 @@ def draw_boxes(
             x1 += size  # Queries often share an object.
         badges.append((x1, y1))
     for target in targets:
-        _dashed(pen, target * scale, max(1, stroke // 2))
+        _dashed(pen, scale * target, max(1, stroke // 2))
     places = [place for place, box in enumerate(boxes) if box is not None]
     for place, corner in zip(places, badges, strict=True) if numbered else ():
         _badge(pen, corner, str(place + 1), _color(place), _INK, font)

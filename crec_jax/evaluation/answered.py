@@ -85,4 +85,5 @@ def answer_split(
 def _moved(row: Record, photo: Photo, surveys: Mapping[Photo, Survey]) -> Record:
     """The row on another photo, with its box at the same relative place."""
     scale = np.tile(np.divide(surveys[photo].size, surveys[row.photo].size), 2)
-    return dataclasses.replace(row, photo=photo, box=row.box and tuple(row.box * scale))
+    box = boxes.from_corners((scale * row.box).tolist()) if row.box else None
+    return dataclasses.replace(row, photo=photo, box=box)

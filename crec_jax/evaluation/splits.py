@@ -20,7 +20,8 @@ def choose_splits(
     if annotations:  # The workdir's folder of photos belongs to its own annotations.
         source.data.update(annotations=tuple(annotations), images="")
     source.data.images = images or source.data.images
-    if not source.data.annotations and (unknown := set(names) - {"train", "val"}):
+    is_scenes = source.scenes.train and not source.data.annotations
+    if is_scenes and (unknown := set(names) - {"train", "val"}):
         raise InputError(
             f"No split {some_of(sorted(unknown))} without --annotations: the built-in scenes "
             "have train and val."
