@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from input_pipeline.boxes import Size
 from input_pipeline.records import Photo
+from input_pipeline.sources.scenes import Scene
 
 Polygon = tuple[float, ...]  # x, y, x, y, ... as in COCO.
 Rgb = tuple[int, int, int]
@@ -70,6 +71,20 @@ class Recolored(EditedPhoto):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Redrawn(EditedPhoto):
+    """A built-in scene with one object in another of its colours, which leaves no trace."""
+
+    original: Scene
+    index: int
+    color: str
+
+    def load(self) -> Image.Image:
+        things = list(self.original.things)
+        things[self.index] = things[self.index]._replace(color=self.color)
+        return Scene(self.key, tuple(things)).load()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class SideBySide(EditedPhoto):
     """`original` on the left and `right` on the right, as NLVR2 shows them."""
 
@@ -96,6 +111,11 @@ def recolor(photo: Photo, polygons: tuple[Polygon, ...], rgb: Rgb) -> Photo:
     outline = [[float(value) for value in polygon] for polygon in polygons]
     digest = hashlib.sha256(repr((outline, rgb)).encode()).hexdigest()[:12]
     return Recolored(f"{photo.key} recolored {digest}", photo, polygons, rgb)
+
+
+def redraw(scene: Scene, index: int, color: str) -> Photo:
+    """The scene with one object in one of the scenes' colours."""
+    return Redrawn(f"{scene.key} with object {index} {color}", scene, index, color)
 
 
 def side_by_side(left: Photo, right: Photo) -> Photo:

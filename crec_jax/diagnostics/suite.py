@@ -1,9 +1,10 @@
 """A DiagTrans suite: minimal pairs, and their JSON Lines file. docs/pairs.md gives the format."""
 
 import dataclasses
+import io
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from etils import epath
@@ -23,6 +24,7 @@ FACTORS = ("attribute", "relation", "quantifier", "negation")
 # "prompt" is two prompts on one image; the others are one prompt on two images.
 MODES = ("prompt", "mined", "mirrored", "recolored")
 HIGH_MINIMALITY = 0.9
+MAX_PROMPT_CHARACTERS = 2 * text.MAX_QUERY_CHARACTERS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,12 +82,8 @@ def read_suite(
     photos = PhotoFinder(file, images)
     pairs: dict[str, Pair] = {}
     found: set[Photo] = set()
-    # Not splitlines(), which also breaks at characters that JSON allows inside a string.
-    for number, line in enumerate(files.read_text(file).split("\n"), 1):
-        if not line.strip():
-            continue
-        row = Fields(files.parse_json(line, file, number), f"{file}, line {number}")
-        pair = _pair(row, photos, f"line-{number}")
+    for row in json_lines(file):
+        pair = _pair(row, photos, f"pair-{len(pairs) + 1}")
         if pairs.setdefault(pair.id, pair) is not pair:
             raise row.wrong("id", "an id that no earlier line has")
         for photo in {side.photo for side in pair.sides} - found:
@@ -94,6 +92,13 @@ def read_suite(
     if not pairs:
         raise InputError(f"{file} holds no pairs; make some with the `pairs` command.")
     return list(pairs.values())
+
+
+def json_lines(path: epath.Path) -> Iterator[Fields]:
+    """The objects of a JSON Lines file, each knowing its line."""
+    for number, line in enumerate(io.StringIO(files.read_text(path), newline=None), 1):
+        if line.strip():
+            yield Fields(files.parse_json(line.rstrip(), path, number), f"{path}, line {number}")
 
 
 def write_suite(path: str | os.PathLike[str], pairs: Iterable[Pair]) -> None:
@@ -118,6 +123,9 @@ def _image_json(photo: Photo) -> dict[str, Any]:
         case edited.Recolored():
             original = _image_json(photo.original)
             return {"recolored": original, "rgb": photo.rgb, "polygons": photo.polygons}
+        case edited.Redrawn():
+            original = _image_json(photo.original)
+            return {"recolored": original, "object": photo.index, "color": photo.color}
         case edited.SideBySide():
             return {"left": _image_json(photo.original), "right": _image_json(photo.right)}
         case scenes.Scene():
@@ -140,10 +148,10 @@ def _pair(row: Fields, photos: PhotoFinder, default_id: str) -> Pair:
     )
     if (first.photo, first.prompt) == (second.photo, second.prompt):
         raise InputError(f"{row.origin}: both sides have the same image and prompt; change one.")
-    checklist = row["checklist"] if "checklist" in row else {}
+    checklist = row.values.get("checklist") or {}
     if not isinstance(checklist, dict) or not all(type(v) is bool for v in checklist.values()):
         raise row.wrong("checklist", "an object of true and false values")
-    minimality = row["minimality"] if "minimality" in row else 0.0
+    minimality = row.values.get("minimality") or 0.0
     if type(minimality) not in (int, float) or not 0 <= minimality <= 1:
         raise row.wrong("minimality", "a number from 0 to 1")
     default_mode = "prompt" if first.photo == second.photo else "mined"
@@ -162,8 +170,10 @@ def _pair(row: Fields, photos: PhotoFinder, default_id: str) -> Pair:
 
 def _side(row: Fields, photos: PhotoFinder) -> Side:
     phrase = _optional_text(row, "phrase")
-    for name in ("prompt", "phrase") if phrase else ("prompt",):
-        text.parse_query(row.text(name), f"{row.origin}, {name}")
+    if phrase:
+        text.parse_query(phrase, f"{row.origin}, phrase")
+    if len(row.text("prompt")) > MAX_PROMPT_CHARACTERS:
+        raise row.wrong("prompt", f"at most {MAX_PROMPT_CHARACTERS} characters")
     region = row.items("region") if "region" in row else []
     return Side(
         photo=_photo(row, "image", photos),
@@ -188,6 +198,8 @@ def _photo(parent: Fields, name: str, photos: PhotoFinder) -> Photo:
     if "coco_id" in row:
         return photos.by_id(row.integer("coco_id"))
     if "scene" in row:
+        if not row.items("objects"):
+            raise row.wrong("objects", "at least one object")
         things = (_thing(Fields(values, row.origin)) for values in row.items("objects"))
         return scenes.Scene(row.text("scene"), tuple(things))
     if "mirrored" in row:
@@ -195,12 +207,16 @@ def _photo(parent: Fields, name: str, photos: PhotoFinder) -> Photo:
     if "left" in row:
         return edited.side_by_side(_photo(row, "left", photos), _photo(row, "right", photos))
     if "recolored" in row:
+        original = _photo(row, "recolored", photos)
+        if isinstance(original, scenes.Scene) and "object" in row:
+            index = row.integer("object", range(len(original.things)))
+            return edited.redraw(original, index, _one_of(row, "color", tuple(scenes.COLORS)))
         if not _are_numbers(row["rgb"], 255) or len(row["rgb"]) != 3 or min(row["rgb"]) < 0:
             raise row.wrong("rgb", "three numbers from 0 to 255")
         if not all(map(is_polygon, row.items("polygons"))):
             raise row.wrong("polygons", "lists of x, y, x, y, ... with three corners or more")
         polygons = tuple(map(tuple, row["polygons"]))
-        return edited.recolor(_photo(row, "recolored", photos), polygons, tuple(row["rgb"]))
+        return edited.recolor(original, polygons, tuple(row["rgb"]))
     raise parent.wrong(name, "a path, or one of coco_id, scene, mirrored, recolored and left")
 
 

@@ -1,0 +1,145 @@
+"""Stage 1 by an instruction-tuned language model, the paper's agent.
+
+The model reads a list of a photo's objects and writes two statements that differ in one factor.
+Its words never reach the suite: they only pick two claims, which are verified like any others.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+
+from crec_jax.diagnostics.pairs import claims
+from crec_jax.diagnostics.pairs.claims import Claim, Topic
+from crec_jax.diagnostics.pairs.pictures import Picture
+from crec_jax.diagnostics.pairs.pipeline import Drops
+from crec_jax.diagnostics.pairs.propose import Proposal, Vocabulary
+from crec_jax.generation import lexicon
+from input_pipeline.errors import InputError
+from input_pipeline.text import Words, split_words
+
+Chat = list[dict[str, str]]
+Reply = Callable[[list[Chat]], list[str]]
+
+MAX_NAMES = 6  # A photo's largest objects.
+MAX_NEW_TOKENS = 32
+
+_EXAMPLE_PHOTOS = ("one brown dog, two chairs, one bench", "three cups, one white vase, one clock")
+# What to change, and a reply for each example photo.
+_TASKS = {
+    "the color": (
+        "The dog is brown. | The dog is black.",
+        "The vase is white. | The vase is blue.",
+    ),
+    "the position": (
+        "The dog is to the left of the bench. | The dog is to the right of the bench.",
+        "The clock is on the left side. | The clock is on the right side.",
+    ),
+    "the number": (
+        "There are two chairs. | There are three chairs.",
+        "There are three cups. | There are two cups.",
+    ),
+    "a negation": (
+        "There is a bench. | There is no bench.",
+        "The vase is white. | The vase is not white.",
+    ),
+}
+_FILLERS = frozenset(["a", "an", "the", "to", "of", "is", "are", "exactly", "side", "half"])
+
+
+def propose(
+    reply: Reply, name: str, picture: Picture, vocabulary: Vocabulary, drops: Drops
+) -> Iterator[Proposal]:
+    """Asks for one pair of each factor, and keeps those that speak of one topic."""
+    by_size = sorted(picture.things, key=picture.share, reverse=True)
+    names = list(dict.fromkeys(thing.name for thing in by_size))[:MAX_NAMES]
+    if not names:
+        return
+    known = {_key(claim.statement()): claim for claim in _claims(names, vocabulary)}
+    objects = ", ".join(_described(picture, name) for name in names)
+    for answer in reply([_chat(objects, task) for task in _TASKS]):
+        statements = [key for key in map(_key, re.split(r"[|.\n]", answer)) if key][:2]
+        found = [known[key] for key in statements if key in known]
+        if len(found) < 2:
+            drops["the model's reply fits no template"] += 1
+            continue
+        first, second = sorted(found, key=lambda claim: claim.is_negated)
+        changes = first.value != second.value, second.is_negated
+        if first.topic != second.topic or first.is_negated or sum(changes) != 1:
+            drops["the model changed no factor, or several"] += 1
+        else:
+            yield Proposal(picture, "prompt", first, second, name)
+
+
+def load(name: str) -> Reply:
+    """A chat model by hub name or folder. It decodes greedily, so a run can be repeated."""
+    try:
+        import torch
+    except ImportError as error:
+        raise InputError("--proposer needs PyTorch: pip install 'crec_jax[torch]'.") from error
+    import transformers
+
+    try:
+        options = {"trust_remote_code": False}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", **options)
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, use_safetensors=True, dtype="auto" if device == "cuda" else "float32", **options
+        ).to(device)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Can't load the language model {name!r}: {str(error).splitlines()[0]} "
+            "Give a hub name or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        ) from error
+    if not tokenizer.chat_template:
+        raise InputError(f"{name} has no chat template; give an instruction-tuned model.")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+
+    def reply(chats: list[Chat]) -> list[str]:
+        inputs = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
+        ).to(device)
+        ids = model.generate(**inputs, max_new_tokens=MAX_NEW_TOKENS, do_sample=False)
+        return tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+
+    return reply
+
+
+def _chat(objects: str, task: str) -> Chat:
+    chat = []
+    for photo, answer in itertools.zip_longest((*_EXAMPLE_PHOTOS, objects), _TASKS[task]):
+        request = f"Photo: {photo}. Write two statements that differ only in {task}."
+        chat.append({"role": "user", "content": request})
+        if answer:
+            chat.append({"role": "assistant", "content": answer})
+    return chat
+
+
+def _described(picture: Picture, name: str) -> str:
+    first, *others = picture.find(name)
+    if not others:
+        return " ".join(filter(None, ["one", first.looks.get("color"), name]))
+    return f"{dict(enumerate(claims.NUMBERS)).get(len(others), 'many')} {claims.plural(name)}"
+
+
+def _claims(names: list[str], vocabulary: Vocabulary) -> Iterator[Claim]:
+    """Everything that the templates can say of these objects."""
+    for name in dict.fromkeys([*names, *vocabulary.names]):
+        yield from (Claim(Topic("presence", name), "present", no) for no in (False, True))
+    topics = [Topic(kind, name) for name in names for kind in (*claims.LOOKS, *claims.PLACES)]
+    topics += [Topic(k, *two) for two in itertools.permutations(names, 2) for k in claims.RELATIONS]
+    for topic, is_negated in itertools.product(topics, (False, True)):
+        yield from (Claim(topic, value, is_negated) for value in vocabulary.values(topic.kind))
+    for kind, name in itertools.product(claims.AMOUNTS, names):
+        yield from (Claim(Topic(kind, name), value) for value in vocabulary.values(kind))
+
+
+def _key(statement: str) -> Words:
+    """A statement without the words that a model is free to vary."""
+    words = split_words(re.sub(r"(?i)\b(in|of) the (image|photo|picture)\b", "", statement))
+    numbers = {str(number): word for number, word in enumerate(claims.NUMBERS, 1)}
+    return tuple(numbers.get(w) or _color_or_word(w) for w in words if w not in _FILLERS)
+
+
+def _color_or_word(word: str) -> str:
+    entry = lexicon.lookup(word)
+    return entry.concept if entry and entry.group.name == "color" else word

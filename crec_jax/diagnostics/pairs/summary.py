@@ -1,0 +1,58 @@
+"""The report that ends a run: the suite's composition (the paper's Figure 2), and the drops."""
+
+from collections.abc import Mapping, Sequence
+
+from crec_jax.diagnostics.suite import FACTORS, MODES, Pair
+from crec_jax.evaluation import text_only
+from input_pipeline import text
+from input_pipeline.records import Record
+from input_pipeline.sources.scenes import Scene
+
+
+def summarize(pairs: Sequence[Pair], drops: Mapping[str, int]) -> str:
+    """A table with a column per factor, and the reasons for which proposals were dropped."""
+    groups = {factor: [p for p in pairs if p.factor == factor] for factor in FACTORS}
+    sources = list(dict.fromkeys(pair.source for pair in pairs))
+    columns = [_column(group, sources) for group in (*groups.values(), pairs)]
+    rows = [["", *FACTORS, "all"]] + [[name, *(c[name] for c in columns)] for name in columns[0]]
+    reasons = sorted((item for item in drops.items() if item[1]), key=lambda item: -item[1])
+    lines = [f"{count:>9,}  {reason}" for reason, count in reasons]
+    return "\n".join([table(rows), *(["", "Left out", *lines] if lines else [])])
+
+
+def text_only_accuracy(pairs: Sequence[Pair]) -> float | None:
+    """How often yes or no can be told from the prompt alone, by cross-validation.
+
+    Captions are folded by photo. Templates are folded by wording, which keeps twins together:
+    apart, each would teach the opposite of the other's answer, and hide a real bias.
+    """
+    rows = []
+    for pair in pairs:
+        wording = " ".join(sorted(side.prompt for side in pair.sides))
+        fold = pair.photo if pair.template == "caption" else Scene(wording, ())
+        for side in pair.sides:
+            if side.answer in ("yes", "no"):
+                box = (0, 0, 1, 1) if side.answer == "yes" else None
+                rows.append(Record(fold, text.split_words(side.prompt), box, ""))
+    return text_only.accuracy(rows)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Names on the left, and figures aligned on the right."""
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in rows
+    )
+
+
+def _column(pairs: Sequence[Pair], sources: Sequence[str]) -> dict[str, str]:
+    accuracy = text_only_accuracy(pairs)
+    return {
+        "Pairs": f"{len(pairs):,}",
+        **{f"  {mode}": f"{sum(p.mode == mode for p in pairs):,}" for mode in MODES},
+        **{f"  from {name}": f"{sum(p.source == name for p in pairs):,}" for name in sources},
+        "  of high minimality": f"{sum(p.is_high_minimality for p in pairs):,}",
+        "Photos": f"{len({p.photo for p in pairs}):,}",
+        "Text-only yes/no accuracy": "n/a" if accuracy is None else f"{accuracy:.1f}%",
+    }
