@@ -120,8 +120,7 @@ def scenes_long(config: ConfigDict) -> None:
     """More scenes and more steps."""
     config.scenes.train = 20000
     config.data.holdout = 0.015
-    config.train.num_steps = 6000
-    config.train.checkpoint_every = 1000
+    config.train.update(epochs=(1.0, 11.0), num_steps=12000, checkpoint_every=2000)
 
 
 def real_photos(config: ConfigDict) -> None:

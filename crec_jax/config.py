@@ -88,12 +88,17 @@ def apply_overrides(config: ConfigDict, overrides: Iterable[str]) -> None:
     check_config(config)
 
 
+def load_packaged(preset: str) -> ConfigDict:
+    """A preset as it ships, whatever the working directory holds."""
+    return _run(_packaged_file(), preset)
+
+
 def stored_config(values: Mapping[str, Any]) -> ConfigDict:
     """A workdir's config. Keys added since it was written take their defaults."""
     try:
-        config = _run(_packaged_file(), values["preset"])
+        config = load_packaged(values["preset"])
     except InputError:  # The preset of a user's own file.
-        config = _run(_packaged_file(), "" if values["family"] == "grid" else values["family"])
+        config = load_packaged("" if values["family"] == "grid" else values["family"])
     with config.unlocked(), config.ignore_type():
         config.update(_with_tuples(values))
     return config

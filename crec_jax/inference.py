@@ -70,7 +70,7 @@ class Runner:
         pending: collections.deque[Any] = collections.deque()
         with loader.stream(self.pack, groups, min(workers, len(groups) // 16)) as batches:
             for batch in batches:  # The devices work on one batch while the last is fetched.
-                pending.append((batch, self._launch(weights, batch)))
+                pending.append((batch, self.launch(weights, batch)))
                 if len(pending) > 1:
                     yield _collect(*pending.popleft())
         yield _collect(*pending.pop())
@@ -83,9 +83,10 @@ class Runner:
 
     def answer(self, weights: Weights, batch: loader.PhotoBatch) -> Answers:
         """The answers to one batch."""
-        return _collect(batch, self._launch(weights, batch))
+        return _collect(batch, self.launch(weights, batch))
 
-    def _launch(self, weights: Weights, batch: loader.PhotoBatch) -> list[Answers]:
+    def launch(self, weights: Weights, batch: loader.PhotoBatch) -> list[Answers]:
+        """Starts the devices on a batch, without waiting: one padded `Answers` for each round."""
         features = self._encode(weights, jax.device_put(batch.photo, self._split))
         rounds = [
             ({name: x[i] for name, x in batch.query.items()}, index)

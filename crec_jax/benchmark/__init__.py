@@ -1,0 +1,1 @@
+"""Speed, measured on the code that `train`, `evaluate` and `predict` run."""

@@ -1,0 +1,47 @@
+"""The input pipeline on its own: decoding, augmentation, letterbox and batching."""
+
+import collections
+import itertools
+import os
+from typing import Any
+
+import psutil
+from ml_collections import ConfigDict
+
+from crec_jax.benchmark.timing import Spread, seconds_of
+from crec_jax.benchmark.workloads import random_family, training_batches
+from input_pipeline import loader
+
+_PHOTOS_PER_BATCH = 8
+_STEPS_PER_WORKER = 12  # In a round. More than a worker buffers, so that no round starts ahead.
+_ROUNDS = 10
+
+
+def measure_pipeline(config: ConfigDict) -> list[dict[str, Any]]:
+    """Photos a second with 1, 2, 4, ... worker processes, and memory over ten times the steps."""
+    layout, cores = loader.Layout(_PHOTOS_PER_BATCH), os.cpu_count() or 1
+    batches = training_batches(random_family(config), layout, 8)
+    return [_with_workers(batches, workers) for workers in (1, 2, 4, 8, 16) if workers <= cores]
+
+
+def _with_workers(batches: Any, workers: int) -> dict[str, Any]:
+    steps, rates, memory = _STEPS_PER_WORKER * workers, [], []
+    with loader.stream(batches, range(10**6), workers) as stream:
+
+        def one_round() -> None:
+            collections.deque(itertools.islice(stream, steps), maxlen=0)
+
+        one_round()  # The workers start.
+        for _ in range(_ROUNDS):
+            rates.append(steps * _PHOTOS_PER_BATCH / seconds_of(one_round))
+            memory.append(_resident_bytes())
+    return {
+        "workers": workers,
+        "photos_per_second": Spread.of(rates)._asdict(),
+        "memory_bytes": {"after_1_round": memory[0], f"after_{_ROUNDS}_rounds": memory[-1]},
+    }
+
+
+def _resident_bytes() -> int:
+    process = psutil.Process()
+    return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
