@@ -1,0 +1,102 @@
+"""Measures a model on minimal pairs: SEC, AFC, accuracy, CHAIR and POPE.
+
+Run the same command again to resume.
+"""
+
+import argparse
+import dataclasses
+import math
+
+from etils import epath
+
+from crec_jax.diagnostics.settings import Settings
+from input_pipeline.errors import InputError
+
+MAX_NEW_TOKENS = 512
+
+_COUNTS = {
+    "max_pairs": "diagnose a seeded sample of the pairs, balanced by factor",
+    "gradcam_pairs": "how many of those get Grad-CAM",
+    "ig_pairs": "how many get integrated gradients, which take eight times as long",
+    "hallucination_photos": "how many photos get a caption for CHAIR and POPE's six questions",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's flags."""
+    add = parser.add_argument
+    add("--pairs", required=True, metavar="FILE", help="a suite, as the pairs command writes it")
+    add("--images", metavar="DIR", help="the folder of photos")
+    add("--model", required=True, help='a hub name, a model\'s folder, a workdir, or "shipped"')
+    add(
+        "--output",
+        required=True,
+        metavar="DIR",
+        help="a local or gs:// folder for results.json, outputs.jsonl, report.html and progress",
+    )
+    for name, purpose in _COUNTS.items():
+        default = getattr(Settings, name)
+        add(
+            f"--{name}",
+            type=_count,
+            metavar="N|all",
+            help=f"{purpose} (default: {default or 'all'})",
+        )
+    add("--seed", type=int, help="of those samples (default: %(default)s)")
+    add("--max_new_tokens", type=int, metavar="N", help="of an answer (default: %(default)s)")
+    add("--afc_lambda", type=float, help="the weight of AFC's second term (default: %(default)s)")
+    add("--blind", action="store_true", help="show a grey image instead: the text-only baseline")
+    add(
+        "--backend",
+        choices=("auto", "flax", "torch"),
+        default="auto",
+        help="auto takes Flax for SmolVLM and workdirs, and PyTorch for other models",
+    )
+    add(
+        "--dtype",
+        choices=("auto", "float32", "bfloat16"),
+        default="auto",
+        help="of matrix products; auto is float32 on a CPU, though a recent one is faster in bfloat16",
+    )
+    parser.set_defaults(**dataclasses.asdict(Settings()))
+
+
+def run(args: argparse.Namespace) -> None:
+    """Checks the suite and loads the model before it writes anything."""
+    settings = Settings(
+        **{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    )
+    if settings.max_pairs == 0:
+        raise InputError("--max_pairs is 0; expected at least 1, or all.")
+    if not 1 <= settings.max_new_tokens <= MAX_NEW_TOKENS:
+        raise InputError(
+            f"--max_new_tokens is {args.max_new_tokens}; expected 1 to {MAX_NEW_TOKENS}."
+        )
+    if not 0 <= settings.afc_lambda < math.inf:
+        raise InputError(f"--afc_lambda is {args.afc_lambda}; expected a number from 0 up.")
+    for flag in ("model", "output"):
+        if not getattr(args, flag):  # An unset shell variable must not stand for this folder.
+            raise InputError(f"--{flag} is empty; give it a value.")
+    output = epath.Path(args.output).expanduser()
+    if output.exists() and not output.is_dir():
+        raise InputError(f"--output {output} is a file; expected a folder.")
+    if (output / "config.json").exists():
+        raise InputError(
+            f"--output {output} holds a model, whose own results.json would be lost; name another folder."
+        )
+    from crec_jax.diagnostics.suite import read_suite
+
+    suite = read_suite(args.pairs, args.images)
+    from crec_jax import devices
+    from crec_jax.diagnostics.diagnose import examine
+    from crec_jax.diagnostics.models.loading import load_subject
+
+    devices.cache_compiles()
+    subject, seen = load_subject(args.model, args.backend, args.dtype, settings.max_new_tokens)
+    examine(subject, args.model, suite, output, settings, seen)
+
+
+def _count(text: str) -> int | None:
+    if text != "all" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a count nor all")
+    return None if text == "all" else int(text)

@@ -1,0 +1,201 @@
+"""Putting a suite's pairs to a model. All that the model computes goes through a journal."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from etils import epath
+from jaxtyping import Float
+
+from crec_jax.diagnostics import afc, attribution, failures, hallucination, sec
+from crec_jax.diagnostics.subjects import Json, Subject, TextSubject
+from crec_jax.diagnostics.suite import FACTORS, Pair, Side
+from crec_jax.generation.journal import Journal
+from crec_jax.photos.cache import content_key
+from input_pipeline.records import Photo
+
+logger = logging.getLogger(__name__)
+
+METHODS = {"ig": "Integrated gradients", "gradcam": "Grad-CAM"}
+_ANSWERS_PER_FILE = 8
+_JOURNAL_VERSION = 1  # Raise it when a stored answer or map would come out differently.
+
+
+class Attribution(NamedTuple):
+    """One method's maps for one output: the factor's part, then the rest."""
+
+    maps: Float[np.ndarray, "2 S S"]
+    region: Float[np.ndarray, "S S"]
+    completeness_error: Sequence[float] = ()  # Integrated gradients alone have these two.
+    points: int = 0
+
+
+@dataclasses.dataclass
+class Reply:
+    """What came of one side."""
+
+    output: Json
+    question: str
+    text: str
+    failure: str | None  # One of `failures.KINDS`, or None when the answer is right.
+    attributions: dict[str, Attribution] = dataclasses.field(default_factory=dict)
+
+
+class Case(NamedTuple):
+    """What came of one pair."""
+
+    pair: Pair
+    replies: Sequence[Reply]
+    edits: Sequence[sec.Edit]
+
+    @property
+    def sec(self) -> float:
+        """Selective edit consistency."""
+        return sec.selective_edit_consistency(self.edits)
+
+    @property
+    def is_right(self) -> bool:
+        """Whether both answers are."""
+        return all(reply.failure is None for reply in self.replies)
+
+    def afc(self, method: str, weight: float) -> float | None:
+        """The mean over the sides that have a map."""
+        found = [
+            reply.attributions[method] for reply in self.replies if method in reply.attributions
+        ]
+        scores = [afc.attribution_factor_coherence(x.maps, x.region, weight) for x in found]
+        return float(np.mean(scores)) if scores else None
+
+
+def balanced_order(pairs: Sequence[Pair], seed: int) -> list[Pair]:
+    """Shuffled, with the factors taking turns: any first few are a balanced random sample."""
+    shuffled = sorted(pairs, key=lambda pair: content_key(f"{seed} {pair.id}".encode()))
+    queues = ([pair for pair in shuffled if pair.factor == factor] for factor in FACTORS)
+    return [pair for turn in itertools.zip_longest(*queues) for pair in turn if pair]
+
+
+class Examination:
+    """Finished work is filed under the model, the pixels and the question, so it is never stale."""
+
+    def __init__(self, subject: Subject, progress: epath.Path, is_blind: bool = False) -> None:
+        self._subject, self._is_blind = subject, is_blind
+        self._folder = (
+            progress / content_key(f"{_JOURNAL_VERSION} {subject.identity}".encode())[:16]
+        )
+        self._fingerprint = functools.cache(_fingerprint)
+
+    def ask(self, pairs: Sequence[Pair], vocabulary: Collection[str]) -> list[Case]:
+        """Every pair's outputs, judged."""
+        subject, sides = self._subject, [side for pair in pairs for side in pair.sides]
+        outputs = iter(self._answers(subject, sides, "Answering"))
+
+        def judge(pair: Pair, side: Side, output: Json) -> Reply:
+            question, failure = subject.question(side) or "", None
+            if not subject.is_right(side, output):
+                claim = subject.claim(side, output)
+                failure = failures.failure_kind(pair.factor, side, question, claim, vocabulary)
+            return Reply(output, question, subject.text(output), failure)
+
+        cases = []
+        for pair in pairs:
+            replies = [judge(pair, side, next(outputs)) for side in pair.sides]
+            cases.append(Case(pair, replies, subject.edits(pair, [r.output for r in replies])))
+        return cases
+
+    def attribute(self, cases: Sequence[Case], method: str) -> None:
+        """Adds maps to each reply that has a part for the factor, and a region to compare with."""
+        jobs = [
+            (side, reply, target)
+            for case in cases
+            for side, reply in zip(case.pair.sides, case.replies, strict=True)
+            if side.region and (target := self._subject.target(case.pair, reply.output))
+        ]
+        keys = [(*self._key(side), reply.text, repr(target)) for side, reply, target in jobs]
+        by_key = dict(zip(keys, jobs, strict=True))
+
+        def compute(key: tuple) -> Json:
+            side, reply, target = by_key[key]
+            probe = self._subject.probe(side, reply.output, target)
+            return probe and _attribute(probe, method, side)
+
+        stored = self._map(lambda chunk: [compute(chunk[0])], keys, METHODS[method], 1)
+        for (side, reply, _), found in zip(jobs, stored, strict=True):
+            if found:
+                region = afc.region_map(side.region, side.photo.size())
+                reply.attributions[method] = Attribution(np.float32(found[0]), region, *found[1:])  # type: ignore[arg-type]
+        if jobs and not any(stored):
+            logger.warning("This model gives no map over the photo, so it has no AFC.")
+
+    def survey(
+        self, cases: Sequence[Case], annotated: dict[Photo, Collection[str]], count: int | None
+    ) -> list[hallucination.Survey]:
+        """A caption and POPE's questions for the first photos whose categories are known."""
+        if not isinstance(subject := self._subject, TextSubject):
+            return []
+        photos = list(dict.fromkeys(c.pair.photo for c in cases if c.pair.photo in annotated))[
+            :count
+        ]
+        polls = [
+            hallucination.pope_polls(annotated[photo], annotated.values(), self._fingerprint(photo))
+            for photo in photos
+        ]
+        asked = [
+            Side(p, poll.prompt, "") for p, its in zip(photos, polls, strict=True) for poll in its
+        ]
+        answers = iter(self._answers(subject, asked, "POPE"))
+        captions = self._answers(
+            dataclasses.replace(subject, max_tokens=hallucination.CAPTION_TOKENS),
+            [Side(photo, hallucination.CAPTION_PROMPT, "") for photo in photos],
+            "Captions for CHAIR",
+        )
+        return [
+            hallucination.Survey(
+                annotated[photo],
+                caption,
+                [(poll, next(answers)) for poll in its],
+                float(np.mean([case.sec for case in cases if case.pair.photo == photo])),
+            )
+            for photo, caption, its in zip(photos, captions, polls, strict=True)
+        ]
+
+    def _answers(self, subject: Subject, sides: Sequence[Side], stage: str) -> list[Json]:
+        sides = list(map(subject.blinded, sides)) if self._is_blind else sides
+        keys = [self._key(side) for side in sides]
+        by_key = dict(zip(keys, sides, strict=True))
+        subject.prepare(sides)
+        ordered = sorted(by_key)  # Questions on one image then share its pass.
+        outputs = self._map(
+            lambda chunk: subject.answer([by_key[key] for key in chunk]),
+            ordered,
+            stage,
+            _ANSWERS_PER_FILE,
+        )
+        return list(map(dict(zip(ordered, outputs, strict=True)).get, keys))
+
+    def _key(self, side: Side) -> tuple[str, str]:
+        return self._fingerprint(side.photo), self._subject.question(side) or ""
+
+    def _map(self, function: Callable, keys: Sequence[tuple], stage: str, size: int) -> list[Json]:
+        return Journal(self._folder, size).map(function, keys, stage) if keys else []
+
+
+def _fingerprint(photo: Photo) -> str:
+    image = photo.load()
+    return content_key(repr(image.size).encode() + image.tobytes())
+
+
+def _attribute(probe: attribution.Probe, method: str, side: Side) -> Json:
+    """The fields of an `Attribution` but its region. Each map's peak is 1."""
+    if method == "gradcam":
+        weights, checks = attribution.grad_cam(probe), []
+    else:
+        integral = attribution.integrated_gradients(probe)
+        # A place matters whether it speaks for the answer or against it.
+        weights, checks = np.abs(integral.weights), [integral.error.tolist(), integral.points]
+    maps = afc.paint(weights, probe.regions, side.photo.size())
+    maps /= np.maximum(maps.max((1, 2), keepdims=True), 1e-30)
+    return [maps.round(4).tolist(), *checks]

@@ -1,0 +1,81 @@
+"""The page of a diagnosis: its tables, then each pair with its edits and attribution maps."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from crec_jax import drawing
+from crec_jax.diagnostics import afc
+from crec_jax.diagnostics.attribution import grid_regions
+from crec_jax.diagnostics.examination import METHODS, Case, Reply
+from crec_jax.diagnostics.sec import BoxOutput, Edit
+from crec_jax.diagnostics.suite import FACTORS, Side
+from crec_jax.evaluation.page import photo_uri, render_page
+from crec_jax.evaluation.table import Table
+
+PICTURED_PAIRS = 300  # About 10 MB. Later pairs are shown as text.
+_SIDE = 224
+
+
+def render(
+    title: str,
+    notes: Sequence[str],
+    tables: Sequence[Table],
+    cases: Sequence[Case],
+    afc_lambda: float,
+) -> str:
+    """One self-contained page."""
+    shown = [
+        {
+            "case": case,
+            "afc": {name: case.afc(method, afc_lambda) for method, name in METHODS.items()},
+            "sides": [_side(case, index, place < PICTURED_PAIRS) for index in (0, 1)],
+        }
+        for place, case in enumerate(cases)
+    ]
+    factors = {
+        name: [x for x, case in zip(shown, cases, strict=True) if case.pair.factor == name]
+        for name in FACTORS
+    }
+    return render_page(
+        "diagnostics/report.html",
+        title=title,
+        notes=notes,
+        tables=tables,
+        factors={name: pairs for name, pairs in factors.items() if pairs},
+        pictured=PICTURED_PAIRS if len(cases) > PICTURED_PAIRS else None,
+    )
+
+
+def _side(case: Case, index: int, is_pictured: bool) -> dict[str, Any]:
+    side, reply = case.pair.sides[index], case.replies[index]
+    has_box = not isinstance(reply.output, str)
+    return {
+        "reply": reply,
+        "expected": ("a match" if side.box else "no match") if has_box else side.answer,
+        "pieces": _marked(reply.text, [edit for edit in case.edits if edit.side == index]),
+        "pictures": _pictures(side, reply, has_box) if is_pictured else {},
+    }
+
+
+def _marked(text: str, edits: Sequence[Edit]) -> list[tuple[str, str]]:
+    """The text in runs, each with its kind: "factor", "other", or "" where nothing changed."""
+    kinds = [""] * len(text)
+    for edit in sorted(edits, key=lambda edit: edit.is_factor):
+        kinds[edit.start : edit.stop] = ["factor" if edit.is_factor else "other"] * (
+            edit.stop - edit.start
+        )
+    runs = itertools.groupby(zip(text, kinds, strict=False), lambda item: item[1])
+    return [("".join(letter for letter, _ in run), kind) for kind, run in runs]
+
+
+def _pictures(side: Side, reply: Reply, has_box: bool) -> dict[str, str]:
+    photo = side.photo.load()
+    cells = grid_regions((0, 0, *photo.size), afc.SIDE, afc.SIDE)
+    box = BoxOutput(*reply.output).box if has_box else None
+    pictures = {"Photo": drawing.draw_boxes(photo, [box], _SIDE, side.region)}
+    for method, found in reply.attributions.items():
+        pictures[METHODS[method]] = drawing.draw_attention(
+            photo, cells, found.maps[0].ravel(), _SIDE * 3 // 4
+        )
+    return {name: photo_uri(picture) for name, picture in pictures.items()}

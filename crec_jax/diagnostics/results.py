@@ -1,0 +1,190 @@
+"""A diagnosis in figures: by factor, with intervals that resample photos."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from crec_jax.diagnostics import afc, attribution, failures
+from crec_jax.diagnostics.examination import METHODS, Case
+from crec_jax.diagnostics.suite import FACTORS
+from crec_jax.evaluation.bootstrap import Bootstrap, Estimate
+from crec_jax.evaluation.table import Table
+
+ALL = "all"
+# Each figure's heading and decimals.
+_COLUMNS = {
+    "sec": ("SEC", 2),
+    "pair_accuracy": ("Pair accuracy %", 1),
+    "unchanged": ("Unchanged %", 1),
+    "afc_ig": ("AFC, IG", 2),
+    "afc_gradcam": ("AFC, Grad-CAM", 2),
+}
+_HALLUCINATION = {
+    "chair_s": ("CHAIR-s: captions with an absent object %", 1),
+    "chair_i": ("CHAIR-i: named objects that are absent %", 1),
+    "pope_accuracy": ("POPE accuracy %", 1),
+    "pope_random": ("POPE accuracy, random %", 1),
+    "pope_popular": ("POPE accuracy, popular %", 1),
+    "pope_adversarial": ("POPE accuracy, adversarial %", 1),
+    "pope_f1": ("POPE F1 %", 1),
+    "pope_yes": ("POPE answers that are yes %", 1),
+    "sec_vs_chair": ("Spearman, a photo's SEC and CHAIR-i", 2),
+    "sec_vs_pope_errors": ("Spearman, a photo's SEC and POPE errors", 2),
+}
+
+Figures = dict[str, Estimate]
+
+
+class Results:
+    """Each factor that has pairs, then all of them together."""
+
+    def __init__(self, cases: Sequence[Case], afc_lambda: float, hallucination: Figures) -> None:
+        self.cases, self._lambda, self._hallucination = cases, afc_lambda, hallucination
+        self._photos = Bootstrap([case.pair.photo for case in cases])
+        self._values = {
+            "sec": np.array([case.sec for case in cases]),
+            "pair_accuracy": np.array([100.0 * case.is_right for case in cases]),
+            "unchanged": np.array([100.0 * (not case.edits) for case in cases]),
+        } | {
+            f"afc_{m}": np.array([case.afc(m, afc_lambda) for case in cases], float)
+            for m in METHODS
+        }
+        factors = np.array([case.pair.factor for case in cases])
+        self._groups = {name: factors == name for name in FACTORS if name in factors}
+        self._groups[ALL] = np.ones(len(cases), bool)
+        is_high = np.array([case.pair.is_high_minimality for case in cases])
+        self._full = {name: self._figures(rows) for name, rows in self._groups.items()}
+        self._high = {name: self._figures(rows & is_high) for name, rows in self._groups.items()}
+
+    def json(self) -> dict[str, Any]:
+        """The content of `results.json`."""
+        results = {
+            name: {"count": self._full[name]["sec"].rows}
+            | _plain(self._full[name])
+            | {
+                "errors": self._errors(name),
+                "high_minimality": {"count": self._high[name]["sec"].rows}
+                | _plain(self._high[name]),
+            }
+            for name in self._groups
+        }
+        results[ALL]["ig_completeness"] = self._completeness()
+        results[ALL]["hallucination"] = _plain(self._hallucination) if self._hallucination else None
+        return results
+
+    def lines(self) -> list[dict[str, Any]]:
+        """The content of `outputs.jsonl`."""
+        return [
+            {"id": case.pair.id, "factor": case.pair.factor, "sec": round(case.sec, 6)}
+            | {f"afc_{method}": case.afc(method, self._lambda) for method in METHODS}
+            | {"sides": [_side_json(case, index) for index in (0, 1)]}
+            for case in self.cases
+        ]
+
+    def tables(self, sec_name: str) -> list[Table]:
+        """For the terminal and the report."""
+        header = ["Factor", "Pairs", sec_name, *(name for name, _ in list(_COLUMNS.values())[1:])]
+        note = (
+            "Brackets hold 95% intervals from resampling photos, and n the pairs that have a map. "
+            "SEC is 0 when the output doesn't change and can be 1 for a wrong change, so read it "
+            "with pair accuracy (both sides right) and the unchanged share."
+        )
+        tables = [Table("All pairs", header, _rows(self._full), note)]
+        if self._high[ALL]["sec"].rows:
+            tables.append(Table("High-minimality pairs", header, _rows(self._high)))
+        kinds = [kind.replace("_", " ").capitalize() for kind in failures.KINDS]
+        errors = [[name, *map(str, self._errors(name).values())] for name in self._groups]
+        tables.append(Table("Wrong answers by kind", ["Factor", *kinds], errors))
+        if check := self._completeness():
+            row = [str(check["integrals"]), f"{check['mean_points']:.1f}"]
+            row += [f"{check[key]:.1f}" for key in ("median_error", "max_error", "within_5")]
+            header = ["Integrals", "Mean points", "Median error %", "Largest %", "Share within 5%"]
+            note = "The attributions should sum to the change in the score from the baseline."
+            tables.append(Table("Completeness of integrated gradients", header, [row], note))
+        if self._hallucination:
+            rows = [
+                [title, str((figure := self._hallucination[key]).rows), figure.text(decimals)]
+                for key, (title, decimals) in _HALLUCINATION.items()
+            ]
+            tables.append(Table("Object hallucination", ["Measure", "n", "Value"], rows))
+        return tables
+
+    def _figures(self, rows: np.ndarray) -> Figures:
+        figures = {
+            name: self._photos.mean(values, rows & ~np.isnan(values))
+            for name, values in self._values.items()
+        }
+        # The methods may have run on different pairs, so it is their means that are averaged.
+        scores = np.array([self._values[f"afc_{m}"] for m in METHODS if figures[f"afc_{m}"].rows])
+        scores = scores.reshape(-1, len(rows))
+        rows = rows & ~np.isnan(scores).all(0)
+        has_map, scores = ~np.isnan(scores[:, rows]), np.nan_to_num(scores[:, rows])
+
+        def mean_of_methods(drawn: np.ndarray) -> float:
+            counts = has_map @ drawn
+            return np.mean(scores @ drawn / counts) if len(counts) and counts.all() else np.nan
+
+        return figures | {"afc": self._photos.estimate(mean_of_methods, rows)}
+
+    def _errors(self, group: str) -> dict[str, int]:
+        cases = (case for case in self.cases if group in (ALL, case.pair.factor))
+        counts = collections.Counter(reply.failure for case in cases for reply in case.replies)
+        return {kind: counts[kind] for kind in failures.KINDS}
+
+    def _completeness(self) -> dict[str, float] | None:
+        replies = (reply for case in self.cases for reply in case.replies)
+        found = [reply.attributions["ig"] for reply in replies if "ig" in reply.attributions]
+        if not found:
+            return None
+        # An answer that is all factor has no second map, and so nothing to check.
+        errors = np.concatenate(
+            [np.array(x.completeness_error)[[True, x.maps[1].any()]] for x in found]
+        )
+        return {
+            "integrals": len(errors),
+            "mean_points": float(np.mean([x.points for x in found])),
+            "median_error": 100 * float(np.median(errors)),
+            "max_error": 100 * float(errors.max()),
+            "within_5": 100 * float(np.mean(errors <= attribution.TOLERANCE)),
+        }
+
+
+def _plain(figures: Figures) -> dict[str, Any]:
+    values = {name: None if x.value is None else round(x.value, 6) for name, x in figures.items()}
+    return values | {
+        "intervals": {
+            name: x.interval and [round(b, 6) for b in x.interval] for name, x in figures.items()
+        },
+        "counts": {name: x.rows for name, x in figures.items()},
+    }
+
+
+def _rows(groups: Mapping[str, Figures]) -> list[list[str]]:
+    def cell(key: str, figure: Estimate) -> str:
+        count = f" n={figure.rows}" if key.startswith("afc") and figure.rows else ""
+        return figure.text(_COLUMNS[key][1]) + count
+
+    return [
+        [name, str(figures["sec"].rows), *(cell(key, figures[key]) for key in _COLUMNS)]
+        for name, figures in groups.items()
+    ]
+
+
+def _side_json(case: Case, index: int) -> dict[str, Any]:
+    reply = case.replies[index]
+    return {
+        "question": reply.question,
+        "output": reply.text,
+        "error": reply.failure,
+        "edits": [
+            {"text": reply.text[edit.start : edit.stop], "is_factor": edit.is_factor}
+            for edit in case.edits
+            if edit.side == index
+        ],
+        "similarities": {
+            method: [afc.similarity(each, found.region) for each in found.maps]
+            for method, found in reply.attributions.items()
+        },
+    }
