@@ -95,7 +95,7 @@ class Claim(NamedTuple):
         if kind in PLACES:
             predicate = f"{'on' if kind == 'side' else 'at'} the {self.value}"
         else:
-            predicate = self._predicate.removeprefix("to the ")
+            predicate = self._predicate.removeprefix("to the ").removesuffix(" in the image")
         link = f" that is {'not ' * self.is_negated}" if as_clause else " "
         return subject + link + predicate
 
@@ -108,6 +108,8 @@ class Claim(NamedTuple):
         kind = self.topic.kind
         if kind in PLACES:
             return f"{'on' if kind == 'side' else 'in'} the {self.value} {kind} of the image"
+        if kind == "height":  # In the world, what is higher in the image may just be further away.
+            return f"{self.value} the {_spell(self.topic.other)} in the image"
         if kind in RELATIONS:
             return f"{_PREPOSITIONS.get(self.value, self.value)} the {_spell(self.topic.other)}"
         return f"made of {self.value}" if kind == "material" else self.value

@@ -50,7 +50,7 @@ def _names(hue: np.ndarray, saturation: np.ndarray, value: np.ndarray) -> dict[s
         "white": (value > 0.66) & (saturation < 0.16),
         "red": is_vivid & (saturation > 0.55) & (value > 0.35) & ((hue < 10) | (hue > 342)),
         "orange": is_warm & (saturation > 0.7) & (value > 0.78),
-        "brown": is_warm & (saturation > 0.35) & (value > 0.2) & (value < 0.6),
+        "brown": is_warm & (saturation > 0.35) & (value > 0.15) & (value < 0.45),
         "yellow": is_vivid & (hue > 44) & (hue < 66) & (value > 0.6),
         "green": is_vivid & (hue > 75) & (hue < 165),
         "blue": is_vivid & (hue > 190) & (hue < 245) & (value > 0.35),

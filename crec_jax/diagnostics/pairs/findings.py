@@ -11,15 +11,17 @@ from input_pipeline.boxes import Box
 
 # Where there are two limits, a pair is dropped past the first and loses minimality past the second.
 MIN_SHARE, CLEAR_SHARE = 0.01, 0.03  # An object's box, of the photo.
-MIN_COLOR_SHARE, CLEAR_COLOR_SHARE = 0.6, 0.75  # Pixels of the named colour, of the object.
+HEADLESS_SHARE = 0.2  # The same, for a person whom the photo's top edge cuts.
+MIN_FILL = 0.7  # Its mask, of the smallest box that would do.
+MIN_COLOR_SHARE, CLEAR_COLOR_SHARE = 0.65, 0.8  # Pixels of the named colour, of the object.
 MAX_OVERLAP = 0.15  # Of two related boxes along their axis, of the shorter. Clear at none.
 MAX_CROSSING = 0.1  # Of a box over the image's middle, of its length. Clear at none.
 MAX_HIDDEN, CLEAR_HIDDEN = 0.5, 0.2  # Of a counted object's box, inside another's.
 
 # COCO draws these one by one or by the heap, or stops after a few.
 _HEAPED = frozenset(
-    ["apple", "banana", "book", "cake", "carrot", "orange", "pizza", "sandwich"]
-) | {"dining table", "potted plant"}
+    ["apple", "banana", "book", "cake", "carrot", "orange", "pizza", "potted plant", "sandwich"]
+)
 # These groups' objects are often left unannotated where the group is at home.
 _OVERLOOKED_GROUPS = frozenset(["tableware", "furniture", "food", "device", "vehicle", "fixture"])
 
@@ -53,6 +55,8 @@ def observe(picture: Picture, topic: Topic) -> Finding:
     """The topic's value, with the confounds that are ruled out. Raises `Unsettled`."""
     if not all(is_singular(noun) for noun in filter(None, topic[1:])):
         raise Unsettled("the name is a plural or a mass noun")
+    if "dining table" in topic:  # COCO gives the name to some desks and coffee tables, not to all.
+        raise Unsettled("the name is used too loosely")
     if topic.kind == "presence":
         return _presence(picture, topic.subject)
     if topic.kind == "count":
@@ -87,10 +91,14 @@ def _only(picture: Picture, noun: str) -> Thing:
 
 
 def _is_visible(picture: Picture, thing: Thing) -> bool:
-    """What is small and runs out of the frame is mostly a sliver that nobody could name."""
+    """Whether enough shows to name it. What runs out of the frame needs more."""
     left, top, right, bottom = thing.box
     is_cut = min(left, top, picture.size[0] - right, picture.size[1] - bottom) < 3
-    return picture.share(thing) >= (CLEAR_SHARE if is_cut else MIN_SHARE)
+    needed = CLEAR_SHARE if is_cut else MIN_SHARE
+    if thing.name == "person" and top < 3:  # Mostly a hand or a leg.
+        needed = HEADLESS_SHARE
+    pixels = needed * MIN_FILL * picture.size[0] * picture.size[1]
+    return picture.share(thing) >= needed and (thing.mask_area or pixels) >= pixels
 
 
 def _look_alikes(picture: Picture, noun: str, synonyms_only: bool = False) -> list[Thing]:

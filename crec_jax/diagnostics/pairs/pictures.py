@@ -28,6 +28,7 @@ class Thing:
     looks: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Colour, material, fill.
     color_share: float | None = None  # Of its pixels, when the colour was measured.
     polygons: tuple[edited.Polygon, ...] = ()  # Its mask, if it can be painted.
+    mask_area: float | None = None  # In pixels.
     relations: tuple[tuple[str, int], ...] = ()  # Such as "on", with the other object's index.
     is_crowd: bool = False
 

@@ -68,9 +68,17 @@ def read_coco(path: epath.Path, images: str | None) -> list[Picture]:
         if photo is None or (photo.key == number and images):  # Under either of COCO's names.
             photo = finder.by_id(number)
         things = [
-            Thing(_name(item.category, origin), item.box, polygons=mask, is_crowd=item.is_crowd)
+            Thing(
+                _name(item.category, origin),
+                item.box,
+                polygons=mask,
+                mask_area=sum(map(_area, mask)) or None,
+                is_crowd=item.is_crowd,
+            )
             for item, mask in zip(known.objects, masks[number], strict=True)
         ]
+        if 0 in size:
+            raise InputError(f"{origin}: the size is {size}; expected a width and height above 0.")
         pictures.append(Picture(photo, size, _clipped(things, size), "coco", is_complete=True))
     return pictures
 
@@ -154,6 +162,11 @@ def _is_covered(thing: Thing, picture: Picture) -> bool:
 def _outline(thing: Thing) -> tuple[edited.Polygon, ...]:
     left, top, right, bottom = thing.box
     return thing.polygons or ((left, top, right, top, right, bottom, left, bottom),)
+
+
+def _area(polygon: edited.Polygon) -> float:
+    x, y = polygon[::2], polygon[1::2]
+    return abs(sum(x[i - 1] * y[i] - x[i] * y[i - 1] for i in range(len(x)))) / 2
 
 
 def _gqa_thing(row: Fields, ids: list[str]) -> Thing:
