@@ -21,6 +21,8 @@ from input_pipeline.files import is_remote, write_atomically
 FORMAT_VERSION = 1
 SHIPPED = pathlib.Path(__file__).parent / "photos" / "shipped"
 
+_UNCALIBRATED = Calibration()
+
 PathLike = str | os.PathLike[str]
 
 
@@ -30,6 +32,8 @@ class Run(NamedTuple):
     config: ConfigDict
     stage_steps: tuple[int, int]
     data_fingerprint: str
+    # That of `init_from`. It stands until the run has held-out pairs to fit its own on.
+    calibration: Calibration = _UNCALIBRATED
 
 
 class Workdir:
@@ -64,7 +68,12 @@ class Workdir:
                     f"{FORMAT_VERSION}. Upgrade crec_jax."
                 )
             first, second = stored["stage_steps"]
-            return Run(stored_config(stored["config"]), (first, second), stored["data_fingerprint"])
+            return Run(
+                stored_config(stored["config"]),
+                (first, second),
+                stored["data_fingerprint"],
+                Calibration(**stored.get("calibration", {})),
+            )
         except InputError:
             raise
         except (ValueError, KeyError, TypeError) as error:
@@ -74,7 +83,8 @@ class Workdir:
 
     def write_run(self, run: Run) -> None:
         """Writes `config.json`, which makes this a workdir."""
-        stored = {"format_version": FORMAT_VERSION, **run._asdict(), "config": run.config.to_dict()}
+        stored = {"format_version": FORMAT_VERSION, **run._asdict()}
+        stored |= {"config": run.config.to_dict(), "calibration": run.calibration._asdict()}
         write_atomically(self._config, json.dumps(stored, indent=2) + "\n")
 
     def read_family(self, config: ConfigDict) -> Family:

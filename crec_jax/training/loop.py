@@ -3,7 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -29,8 +29,8 @@ from crec_jax.training.state import (
     state_from_arrays,
     state_to_arrays,
 )
-from crec_jax.training.step import make_train_step
-from crec_jax.workdir import PathLike, TrainedModel, Workdir
+from crec_jax.training.step import TrainStep, make_train_step
+from crec_jax.workdir import PathLike, Run, TrainedModel, Workdir
 from input_pipeline import loader
 from input_pipeline.errors import InputError
 
@@ -49,7 +49,9 @@ def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
         batches = _batches(plan)
         state = _first_state(plan, batches)
         _begin(plan, directory, state)
-        _train(plan, directory, state, batches, runner, keeper)
+        step = make_train_step(plan.family, config, state)
+        assess = functools.partial(judge, plan.run, runner, plan.dataset.holdout)
+        run_steps(plan.run, directory, state, batches, step, assess, keeper)
     else:
         logger.info("%s has finished its %d steps. Evaluating.", directory.path, plan.total)
     if jax.process_index() > 0 and keeper.best:  # Its view of host 0's files may lag.
@@ -59,22 +61,19 @@ def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
     return evaluate(model, plan.dataset.evaluation, directory.path, runner=runner)
 
 
-def _train(
-    plan: Plan,
+def run_steps(
+    run: Run,
     directory: Workdir,
     first: TrainState,
     batches: Any,
-    runner: Runner,
-    keeper: BestKeeper,
+    train_step: TrainStep,
+    assess: Callable[[TrainState], dict[str, Any]] | None = None,
+    keeper: BestKeeper | None = None,
 ) -> None:
-    config, (boundary, _), start, total = (
-        plan.run.config,
-        plan.run.stage_steps,
-        plan.start,
-        plan.total,
-    )
-    train_step, state = make_train_step(plan.family, config, first), pack_state(first)
-    stage_steps = np.array(plan.run.stage_steps, np.int32)
+    """Steps from `first` to the run's end. `assess` gives a checkpoint's notes, for `keeper`."""
+    config, (boundary, _) = run.config, run.stage_steps
+    start, total = int(first.step), sum(run.stage_steps)
+    state, stage_steps = pack_state(first), np.array(run.stage_steps, np.int32)
     checkpoints = Checkpoints(directory.checkpoints, config.train.keep_checkpoints)
     with (
         stop_requests(start) as must_stop,
@@ -95,9 +94,8 @@ def _train(
             saved = unpack_state(state, first) if is_judged or is_stopping else None
             _check_finite(int(state.diverged_at), saved, log)
             notes = {}
-            if saved and is_judged:
-                knows_pairs = step > boundary and config.train.counterfactuals
-                notes = judge(saved, runner, plan.dataset.holdout, config.data.workers, knows_pairs)
+            if assess and saved and is_judged:
+                notes = assess(saved)
                 row |= {f"holdout_{name}": value for name, value in notes["holdout"].items()}
             if is_logged:
                 log.record(step, row)
@@ -105,7 +103,8 @@ def _train(
                 log.flush()
                 checkpoint = Checkpoint(step, state_to_arrays(saved), notes)
                 checkpoints.save(checkpoint)
-                keeper.offer(checkpoint)
+                if keeper:
+                    keeper.offer(checkpoint)
             if is_stopping:
                 multihost_utils.sync_global_devices("saved")
                 raise Preempted(f"Saved step {step}. The same command resumes the run.")

@@ -56,22 +56,21 @@ class Plan:
 def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
     """Starts from the workdir's own checkpoint, else from `init_from`, else from scratch."""
     layout = batch_layout(config)
-    stored = _run_to_resume(workdir)
+    stored = run_to_resume(workdir)
     if stored:
-        _check_same_config(config, stored.config, workdir)
+        check_same_config(config, stored.config, workdir)
     dataset = split_records(read_records(config), config.data.train_split, config.data.holdout)
     fingerprint = dataset.fingerprint()
-    if stored and stored.data_fingerprint != fingerprint:
-        raise InputError(
-            f"{workdir.path} was trained on other rows than these annotations hold. Give the same "
-            f"files in the same order, or a new --workdir with --config.init_from={workdir.path}."
-        )
+    if stored:
+        check_same_data(stored, fingerprint, workdir)
     stages = plan_stages(
         dataset.train, config.train.queries_per_photo, config.train.counterfactuals
     )
+    if config.init_from:  # True queries alone would teach a trained head to accept everything.
+        stages = (dataclasses.replace(stages[0], is_judged=False), stages[1])
     lengths, resumed, parent = stage_steps(config, stages, layout), None, None
     if stored:
-        resumed, family = _newest_checkpoint(workdir), workdir.read_family(config)
+        resumed, family = newest_checkpoint(workdir), workdir.read_family(config)
         lengths = extended(lengths, stored.stage_steps, resumed.step)
     else:
         parent = _parent(config)
@@ -80,7 +79,9 @@ def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
     for rows in (dataset.train, dataset.holdout, *dataset.evaluation.values()):
         check_photos(rows, layout.host, layout.hosts)
     run = Run(config, lengths, fingerprint)
-    _check_hosts_agree(run, resumed.step if resumed else 0, workdir)
+    if earlier := stored or parent:
+        run = run._replace(calibration=earlier.calibration)
+    check_hosts_agree(run, resumed.step if resumed else 0, workdir)
     photos = {portable_key(row.photo) for row in dataset.train + dataset.holdout}
     if parent:
         photos |= Workdir.named(config.init_from).read_training_photos() or set()
@@ -140,7 +141,7 @@ def extended(wanted: tuple[int, int], stored: tuple[int, int], done: int) -> tup
     return first, total - first
 
 
-def _run_to_resume(workdir: Workdir) -> Run | None:
+def run_to_resume(workdir: Workdir) -> Run | None:
     """A run that stopped before its first checkpoint has nothing to keep, and starts afresh."""
     if workdir.path.exists() and not workdir.path.is_dir():
         raise InputError(f"--workdir {workdir.path} is a file; expected a folder.")
@@ -155,7 +156,8 @@ def _run_to_resume(workdir: Workdir) -> Run | None:
     return stored if has_checkpoints else None
 
 
-def _check_same_config(config: ConfigDict, stored: ConfigDict, workdir: Workdir) -> None:
+def check_same_config(config: ConfigDict, stored: ConfigDict, workdir: Workdir) -> None:
+    """Refuses to resume with another config, naming the keys."""
     now, before = flat_config(json.loads(config.to_json())), flat_config(stored)
     changes = [
         f"\n  config.{key}: {before.get(key)!r} there, {now.get(key)!r} now"
@@ -169,7 +171,17 @@ def _check_same_config(config: ConfigDict, stored: ConfigDict, workdir: Workdir)
         )
 
 
-def _newest_checkpoint(workdir: Workdir) -> Checkpoint:
+def check_same_data(stored: Run, fingerprint: str, workdir: Workdir) -> None:
+    """Refuses to resume on other rows."""
+    if stored.data_fingerprint != fingerprint:
+        raise InputError(
+            f"{workdir.path} was trained on other rows than these annotations hold. Give the same "
+            f"files in the same order, or a new --workdir with --config.init_from={workdir.path}."
+        )
+
+
+def newest_checkpoint(workdir: Workdir) -> Checkpoint:
+    """The checkpoint to resume from."""
     if newest := Checkpoints(workdir.checkpoints).newest():
         return newest
     raise InputError(
@@ -189,7 +201,7 @@ def _parent(config: ConfigDict) -> TrainedModel | None:
     return parent
 
 
-def _check_hosts_agree(run: Run, step: int, workdir: Workdir) -> None:
+def check_hosts_agree(run: Run, step: int, workdir: Workdir) -> None:
     """Also a barrier: past it, every host has passed its checks and read the workdir."""
     shared = {k: x for k, x in flat_config(run.config).items() if k not in _LOCAL}
     digest = zlib.crc32(repr((shared, run.stage_steps, run.data_fingerprint)).encode())

@@ -12,27 +12,28 @@ from crec_jax.evaluation.predictions import predict_records
 from crec_jax.inference import Runner
 from crec_jax.training.checkpoints import Checkpoint, Checkpoints
 from crec_jax.training.state import TrainState, state_from_arrays
+from crec_jax.workdir import Run
 from input_pipeline.records import Record
 
 
-def judge(
-    state: TrainState, runner: Runner, holdout: Sequence[Record], workers: int, knows_pairs: bool
-) -> dict[str, Any]:
+def judge(run: Run, runner: Runner, holdout: Sequence[Record], state: TrainState) -> dict[str, Any]:
     """A checkpoint's notes. It ranks by Acc-Cf, or by Acc-Box until pairs are trained on.
 
     The second stage always beats the first, whose untrained head could score 50 by rejecting all.
     Ties, and runs without a holdout, go to the later step.
     """
-    calibration, scores, score = Calibration(), {}, 0.0
+    step, workers = int(state.step), run.config.data.workers
+    knows_pairs = step > run.stage_steps[0] and run.config.train.counterfactuals
+    calibration, scores, score = run.calibration, {}, 0.0
     if holdout:
         predictions = predict_records(runner, state.averaged_weights(), holdout, workers)
         labels = np.array([row.is_counterfactual for row in holdout])
-        if knows_pairs:
+        if knows_pairs and 0 < labels.sum() < len(labels):
             calibration = Calibration.fit(predictions.logit, labels)
         found = accuracies(outcomes(holdout, predictions, calibration))
         scores = {name: value for name, value in found.items() if value is not None}
         score = scores.get("acc_cf" if knows_pairs and labels.any() else "acc_box", 0.0)
-    rank = [int(knows_pairs), score, int(state.step)]
+    rank = [int(knows_pairs), score, step]
     return {"rank": rank, "calibration": calibration._asdict(), "holdout": scores}
 
 
