@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=("auto", "float32", "bfloat16"),
         default="auto",
-        help="of matrix products; auto is float32 on a CPU, though a recent one is faster in bfloat16",
+        help="of matrix products; auto is float32 on a CPU, though bfloat16 may be faster",
     )
     parser.set_defaults(**dataclasses.asdict(Settings()))
 
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--output {output} is a file; expected a folder.")
     if (output / "config.json").exists():
         raise InputError(
-            f"--output {output} holds a model, whose own results.json would be lost; name another folder."
+            f"--output {output} holds a model, with files of its own; name another folder."
         )
     from crec_jax.diagnostics.suite import read_suite
 

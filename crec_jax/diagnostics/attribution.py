@@ -56,7 +56,7 @@ def grid_regions(box: Sequence[float], rows: int, columns: int) -> Float[np.ndar
 
 
 def grad_cam(probe: Probe) -> Float[np.ndarray, "2 N"]:
-    """Selvaraju et al. 2017: each channel weighs as its mean gradient, and what is negative goes."""
+    """Selvaraju et al. 2017: each channel weighs as its mean gradient, then a ReLU."""
     values = [layer.values for layer in probe.layers]
     gradients = probe.evaluate(values)[1]
     maps = [np.mean(gradient, 1) @ x.T for gradient, x in zip(gradients, values, strict=True)]

@@ -51,7 +51,7 @@ def examine(
     if not usable:
         raise InputError(
             f"No pair has a `phrase` on both sides, which {name} needs since it gives boxes. "
-            "Use a suite made from instances, scenes or C-RefCOCO pairs, or a model that writes text."
+            "Use a suite made from instances, scenes or C-RefCOCO pairs."
         )
     pairs = balanced_order(usable, settings.seed)[: settings.max_pairs]
     notes = _notes(subject, pairs, len(suite) - len(usable), settings, trained_on)
@@ -112,7 +112,7 @@ def _notes(
         "Box SEC is this project's adaptation of the paper's SEC: the verdict, the box and the "
         "blamed word stand for the words of an answer.": not isinstance(subject, TextSubject),
         f"{left_out:,} pairs have no phrase to find, and are left out.": left_out,
-        f"{leaked:,} of these {len(pairs):,} pairs are on photos that the model was trained on.": leaked,
-        "The model saw a grey image in place of each photo: this is the text-only baseline.": settings.blind,
+        f"{leaked:,} of these pairs are on photos that the model was trained on.": leaked,
+        "This is the text-only baseline: every photo was replaced by a grey image.": settings.blind,
     }
     return [note for note, applies in notes.items() if applies]

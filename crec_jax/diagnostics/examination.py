@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 METHODS = {"ig": "Integrated gradients", "gradcam": "Grad-CAM"}
 _ANSWERS_PER_FILE = 8
-_JOURNAL_VERSION = 1  # Raise it when a stored answer or map would come out differently.
+_JOURNAL_VERSION = 2  # Raise it when a stored answer or map would come out differently.
 
 
 class Attribution(NamedTuple):
@@ -194,8 +194,9 @@ def _attribute(probe: attribution.Probe, method: str, side: Side) -> Json:
         weights, checks = attribution.grad_cam(probe), []
     else:
         integral = attribution.integrated_gradients(probe)
-        # A place matters whether it speaks for the answer or against it.
-        weights, checks = np.abs(integral.weights), [integral.error.tolist(), integral.points]
+        # The signs stay. Sizes alone are large wherever the photo is far from the baseline, and
+        # would give even a model with random weights a high AFC.
+        weights, checks = integral.weights, [integral.error.tolist(), integral.points]
     maps = afc.paint(weights, probe.regions, side.photo.size())
-    maps /= np.maximum(maps.max((1, 2), keepdims=True), 1e-30)
+    maps /= np.maximum(np.abs(maps).max((1, 2), keepdims=True), 1e-30)
     return [maps.round(4).tolist(), *checks]

@@ -76,6 +76,6 @@ def _pictures(side: Side, reply: Reply, has_box: bool) -> dict[str, str]:
     pictures = {"Photo": drawing.draw_boxes(photo, [box], _SIDE, side.region)}
     for method, found in reply.attributions.items():
         pictures[METHODS[method]] = drawing.draw_attention(
-            photo, cells, found.maps[0].ravel(), _SIDE * 3 // 4
+            photo, cells, found.maps[0].ravel().clip(0), _SIDE * 3 // 4
         )
     return {name: photo_uri(picture) for name, picture in pictures.items()}

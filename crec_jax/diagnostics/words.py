@@ -9,10 +9,10 @@ from crec_jax.generation import lexicon
 from input_pipeline.records import AttributeType
 from input_pipeline.text import Words, split_words
 
-_NUMBERS = (
+_NUMBERS = split_words(
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
     "fifteen sixteen seventeen eighteen nineteen twenty"
-).split()  # fmt: skip
+)
 NEGATIONS = frozenset(["no", "not", "none", "never", "neither", "nor", "nothing", "without"])
 # They carry a sentence's truth value, which an edit of any factor flips.
 _POLARITY = frozenset(["yes", "no", "not"])
@@ -37,7 +37,8 @@ LEXICON = {
     "attribute": _concepts(AttributeType.COLOR, AttributeType.SIZE, AttributeType.GENERIC),
     "relation": _PLACES - {"with", "without"} | {"on", "between"},
     "quantifier": frozenset(_NUMBERS)
-    | {"none", "all", "some", "both", "several", "many", "few", "more", "fewer", "less", "single"},
+    | {"none", "all", "some", "both", "several", "many", "few", "more", "fewer", "less", "single"}
+    | {"only", "than"},
     "negation": NEGATIONS,
 }
 
@@ -77,7 +78,7 @@ def factor_words(pair: Pair) -> frozenset[str]:
 
 
 def read_verdict(text: str) -> str | None:
-    """ "yes" or "no", if the text starts with one. A leading "Answer:" is skipped."""
+    """The yes or no that the text starts with, if any. A leading "Answer:" is skipped."""
     first = next((word for word in split_words(text) if word != "answer"), "")
     return {"yes": "yes", "true": "yes", "no": "no", "false": "no"}.get(first)
 
@@ -91,7 +92,7 @@ def is_right(side: Side, text: str) -> bool:
     words = tuple(token.word for token in tokens)
     asked = set(canonical_words(side.prompt))  # Repeating the question answers nothing.
     rivals = [(word,) for word in _alternatives(expected) if word not in asked]
-    rivals += map(canonical_words, side.choices)
+    rivals += map(canonical_words, side.choices or _offered(side.prompt, expected))
     for place, token in enumerate(tokens):
         if expected == ("zero",) and token.word in ("no", "none"):
             return True
@@ -99,6 +100,14 @@ def is_right(side: Side, text: str) -> bool:
             if words[place : place + len(answer)] == answer and not token.is_negated:
                 return answer == expected
     return False
+
+
+def _offered(prompt: str, answer: Words) -> Words:
+    """The words on either side of a question's "or", if the answer is one of them."""
+    asked = canonical_words(prompt)
+    place = asked.index("or") if "or" in asked[1:-1] else 0
+    both = (asked[place - 1], asked[place + 1]) if place else ()
+    return both if set(answer) <= set(both) else ()
 
 
 def _alternatives(answer: Words) -> Iterable[str]:

@@ -72,7 +72,8 @@ def _read_config(name: str) -> dict:
             )
         return dict(config)
     except (OSError, ValueError, TypeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
         raise InputError(
-            f"Can't load the model {name!r}: {str(error).partition(chr(10))[0].rstrip('.')}. Expected "
-            f'a workdir, "shipped", a folder with a transformers {_CONFIG}, or a name on the Hugging Face hub.'
+            f"Can't load the model {name!r}: {reason}. Expected a workdir, a folder with a "
+            f'transformers {_CONFIG}, a name on the Hugging Face hub, or "shipped".'
         ) from error

@@ -41,7 +41,7 @@ class Attributable(Protocol):
 def split_tokens(
     ids: Sequence[int], decode: Callable[[Sequence[int]], str], factor: Sequence[Span]
 ) -> Float[np.ndarray, "2 T"]:
-    """Ones for the tokens that end inside a span, then for the other tokens that write something."""
+    """Ones for the tokens that end inside a span, then for the others that write something."""
     ends = np.array([len(decode(ids[:count]).strip()) for count in range(len(ids) + 1)])
     writes = np.diff(ends) > 0
     is_factor = np.array([any(a < end <= b for a, b in factor) for end in ends[1:]], bool)

@@ -137,7 +137,7 @@ class TorchLvlm:
         return dict(inputs.to(self._device, self._dtype))
 
     def _generate(self, inputs: dict[str, Any], max_tokens: int) -> tuple[int | None, list[int]]:
-        """The start token of a decoder that is apart from the question's encoder, and the answer."""
+        """The decoder's start token, if an encoder reads the question, and the answer."""
         options = {"max_new_tokens": max_tokens, "do_sample": False, "num_beams": 1}
         ids, asked = (
             self._model.generate(**inputs, **options)[0].tolist(),
@@ -149,7 +149,7 @@ class TorchLvlm:
         return self._processor.tokenizer.decode(ids, skip_special_tokens=True)
 
     def _seen_part(self, size: Size) -> Box:
-        """All of the photo, or the central square that CLIP's processor cuts from it or pads it to."""
+        """All of the photo, or the central square that the processor crops or pads it to."""
         pictures, (width, height) = self._processor.image_processor, size
         if not getattr(pictures, "do_center_crop", False):
             return (0, 0, width, height)
@@ -174,7 +174,7 @@ class TorchLvlm:
 
 
 def _class_of(config: Any) -> Any:
-    """The class that the weights were saved from: the Auto classes take BLIP's VQA for a captioner."""
+    """The class that saved the weights: the Auto classes take BLIP's VQA for a captioner."""
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or not hasattr(
         kind, "generate"
