@@ -87,13 +87,18 @@ class Encoders:
         order = regions.rank(boxes, objectness)
         candidates = boxes[order[: self._count]]
         weights = regions.patch_weights(candidates, self._image_tower[0].grid)
+        each_patch = np.eye(weights.shape[1], dtype=np.float32)
+        pooled = self._pool(tokens, np.concatenate([weights, each_patch])[None])
+        in_boxes, in_patches = np.split(np.asarray(pooled, np.float16)[0], [self._count])
         return {
             "boxes": boxes[order],
             "objectness": objectness[order],
             "shift": np.asarray(found.shift[order]),
             "scale": np.asarray(found.scale[order]),
             "owlvit": np.asarray(found.embeddings[order], np.float16),
-            "siglip": np.asarray(self._pool(tokens, weights[None]), np.float16)[0],
+            "siglip": in_boxes,
+            "patches": in_patches,
+            "patch_weights": weights.astype(np.float16),
             "colors": regions.color_histograms(image, candidates).astype(np.float16),
         }
 

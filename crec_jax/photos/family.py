@@ -32,7 +32,7 @@ from input_pipeline.text import Words, mirror_words
 _VOCABULARY = "vocabulary.json"
 _MIN_WORD_COUNT = 3  # Rarer words may well be typos.
 _WORDS_PER_FILE = 256
-_CENTRE_PHOTOS = 500
+_CENTRE_PHOTOS = 300
 _OVERLAP_WEIGHT = 2.0
 
 
@@ -75,7 +75,7 @@ class PhotosFamily:
     def encoders(self) -> Encoders:
         """The frozen encoders, downloaded if need be."""
         photos = self.config.photos
-        detector, embedder = (_checkpoint(photos[name]) for name in ENCODERS)
+        detector, embedder = (Checkpoint.named(photos[name]) for name in ENCODERS)
         return Encoders(detector, embedder, photos.image_side, photos.num_candidates)
 
     @functools.cached_property
@@ -105,11 +105,16 @@ class PhotosFamily:
         self.prepare(photos, queries)
         count, featurizer = self.config.photos.num_candidates, self.featurizer
         words = [featurizer.words[word] for word in sorted(set().union(*queries))]
-        views = [featurizer.view(photo, None).arrays for photo in photos]
+        params = variables["params"]
         for name in ENCODERS:
-            params = variables["params"]
-            params["centres"][name] = _mean(word[name][None] for word in words)
-            params["scene"]["centres"][name] = _mean(view[name][:count] for view in views)
+            params["centres"][name] = np.mean([word[name] for word in words], 0, np.float32)
+        kept = {"owlvit": slice(count), "siglip": slice(None), "patches": slice(None)}
+        views = (featurizer.view(photo, None).arrays for photo in photos)
+        means = [
+            {k: view[k][rows].mean(0, np.float32) for k, rows in kept.items()} for view in views
+        ]
+        for name in kept:
+            params["scene"]["centres"][name] = np.mean([mean[name] for mean in means], 0)
         return variables
 
     def localization_loss(
@@ -166,15 +171,5 @@ class PhotosFamily:
             self.featurizer.words[word] = {name: x[row] for name, x in arrays.items()}
 
 
-def _checkpoint(source: str) -> Checkpoint:
-    """A folder, a hub name, or a hub name with "@" and a revision."""
-    name, _, revision = source.partition("@")
-    return Checkpoint(source) if epath.Path(source).is_dir() else Checkpoint(name, revision or None)
-
-
 def _progress(items: Sequence, title: str, unit: str) -> Iterable:
     return tqdm.tqdm(items, title, unit=unit, mininterval=1, disable=not items)
-
-
-def _mean(blocks: Iterable[np.ndarray]) -> np.ndarray:
-    return np.mean([block.mean(0, dtype=np.float32) for block in blocks], 0)

@@ -15,7 +15,8 @@ from input_pipeline.text import Words
 CANVAS = (0.0, 0.0, 1.0, 1.0)
 
 
-@dataclasses.dataclass
+# grain names each step by its repr, and printing every word's arrays would take half a minute.
+@dataclasses.dataclass(repr=False)
 class CachedFeaturizer:
     """Reads what `PhotosFamily.prepare` has computed."""
 

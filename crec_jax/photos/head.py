@@ -1,8 +1,9 @@
 """The trained part: it weighs each word against each candidate box.
 
-T counts all of a photo's detections; the first N are the candidates.
+T counts all of a photo's detections; the first N are the candidates. G counts its patches.
 """
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -26,6 +27,8 @@ class Scene(NamedTuple):
     surroundings: Float[Array, "P T 2N"]  # Which detections are inside, then near, a candidate.
     owlvit: Float[Array, "P N C"]
     siglip: Float[Array, "P N C"]
+    patches: Float[Array, "P G C"]  # SigLIP's.
+    patch_weights: Float[Array, "P N G"]
     objectness: Float[Array, "P N"]
     candidates: Float[Array, "P N C"]
     relations: Float[Array, "P K N N"]
@@ -35,10 +38,12 @@ class Scene(NamedTuple):
 class Centres(nn.Module):
     """Removes what all of an encoder's embeddings share, which is most of their length."""
 
+    names: tuple[str, ...] = ENCODERS
+
     @nn.compact
     def __call__(self, inputs: Inputs) -> list[Array]:
         centred = []
-        for name in ENCODERS:
+        for name in self.names:
             x = inputs[name].astype(jnp.float32)
             x -= self.param(name, nn.initializers.zeros, x.shape[-1:])
             centred.append(x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6))
@@ -68,7 +73,8 @@ class SceneEncoder(nn.Module):
         everything, boxes = photo["boxes"], photo["boxes"][:, :count]
         objectness = photo["objectness"][:, :count]
         detections = photo["owlvit"].astype(jnp.float32)
-        owlvit, siglip = Centres(name="centres")(photo | {"owlvit": detections[:, :count]})
+        centres = Centres((*ENCODERS, "patches"), name="centres")
+        owlvit, siglip, patches = centres(photo | {"owlvit": detections[:, :count]})
         drop = nn.Dropout(self.dropout, deterministic=not train)
         looks = nn.Dense(self.width)(12 * drop(jnp.concatenate([owlvit, siglip], -1)))
         looks += Mlp(self.width, self.width)(5 * jnp.sqrt(photo["colors"].astype(jnp.float32)))
@@ -97,6 +103,8 @@ class SceneEncoder(nn.Module):
             surroundings=jnp.concatenate([inside, pairs.is_near], 1).swapaxes(1, 2),
             owlvit=owlvit,
             siglip=siglip,
+            patches=patches,
+            patch_weights=photo["patch_weights"].astype(jnp.float32),
             objectness=objectness,
             candidates=candidates,
             relations=relations,
@@ -109,9 +117,9 @@ class Context(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "P Q L C"], is_word: Bool[Array, "P Q L"]
+        self, x: Float[Array, "P Q L C"], mask: Bool[Array, "P Q L 1"]
     ) -> Float[Array, "P Q L C"]:
-        width, mask = x.shape[-1], is_word[..., None]
+        width = x.shape[-1]
         x *= mask
         local = nn.relu(nn.Dense(width)(jnp.concatenate([_roll(x, 1), x, _roll(x, -1)], -1)))
         before, after = jnp.split(nn.sigmoid(nn.Dense(width)(local) - 2) * mask, 2, -1)
@@ -134,7 +142,15 @@ def evidence(scene: Scene, raw: Array, owlvit: Array, siglip: Array, mask: Array
     for words, boxes in ((owlvit, scene.owlvit), (siglip, scene.siglip)):
         cosine = 12 * jnp.einsum("pqlc,pnc->pqln", words, boxes)
         cues += [cosine, cosine - (cosine * salience).sum(-1, keepdims=True)]
-    return cues
+    maps = jnp.exp(15 * jnp.einsum("pqlc,pgc->pqlg", siglip, scene.patches))
+    in_box = functools.partial(jnp.einsum, "png,pqlg->pqln", scene.patch_weights)
+    alone = jnp.log(in_box(maps) + 1e-6)
+    # Whether a word fits the patches that its neighbour fits: is it the shirt that is blue?
+    together = jnp.log(in_box(maps * _roll(maps, -1)) + 1e-6)
+    has_next = _roll(mask.astype(jnp.float32), -1)
+    with_next = has_next * (together - _roll(alone, -1) - alone)
+    cues += [alone, alone - jnp.log(maps.mean(-1, keepdims=True))]
+    return [*cues, 2 * with_next, 2 * _roll(with_next, 1)]
 
 
 class Compare(nn.Module):
@@ -151,6 +167,60 @@ class Compare(nn.Module):
         y = nn.Dense(width)(jnp.concatenate([y, jnp.log(counts + 0.2) + 1], -1))
         scale, shift = jnp.split(nn.Dense(2 * width)(sentence), 2, -1)
         return x + nn.Dense(width)(nn.relu(y * (1 + scale) + shift))
+
+
+class Matcher(nn.Module):
+    """Weighs the evidence for each word and candidate as that word's role asks."""
+
+    width: int
+
+    @nn.compact
+    def __call__(
+        self,
+        cues: list[Float[Array, "P Q L N"]],
+        words: Float[Array, "P Q L C"],
+        candidates: Float[Array, "P N C"],
+    ) -> Float[Array, "P Q L N C"]:
+        size = candidates.shape[-1]
+        learnt = jnp.einsum("pqlc,pnc->pqln", nn.Dense(size)(words), candidates) / size**0.5
+        seen = nn.Dense(self.width)(jnp.stack([*cues, learnt], -1))
+        gain, key, bias = jnp.split(nn.Dense(3 * self.width)(words)[..., None, :] / 2, 3, -1)
+        value = nn.Dense(self.width)(candidates)[:, None, None]
+        return nn.relu(seen * (1 + gain) + key * value + bias)
+
+
+class Judge(nn.Module):
+    """The counterfactual head: the log-odds that each word, as the attribute, is false."""
+
+    alpha: float
+
+    @nn.compact
+    def __call__(
+        self,
+        matches: Float[Array, "P Q L N C"],
+        fit: Float[Array, "P Q L N"],
+        log_shares: Float[Array, "P Q N"],
+        target: Float[Array, "P Q C"],
+        words: Float[Array, "P Q L C"],
+        mask: Bool[Array, "P Q L 1"],
+    ) -> Float[Array, "P Q L"]:
+        width = words.shape[-1]
+        # A false word drags the attention to a wrong box, so also ask where the others point.
+        without = log_shares[:, :, None] - fit
+        views = [jnp.broadcast_to(jnp.exp(log_shares)[:, :, None], fit.shape), nn.softmax(without)]
+        found = (jnp.stack(views, -2) @ matches).reshape(*fit.shape[:3], -1)
+        fits = [(view * fit).sum(-1) for view in views] + [-nn.logsumexp(without, -1), fit.max(-1)]
+        found = jnp.concatenate([found, jnp.stack(fits, -1) / 2], -1)
+        attribute = nn.Dense(width)(found)
+        local = nn.relu(nn.Dense(width // 4)(found)) * mask
+        others = (local.sum(2, keepdims=True) - local) / mask.sum(2, keepdims=True).clip(1)
+        attribute += nn.Dense(width)(
+            jnp.concatenate([_roll(local, 1), _roll(local, -1), others], -1)
+        )
+        gain, ask = jnp.split(nn.Dense(2 * width)(words) / 2, 2, -1)
+        whole = nn.Dense(width)(target)[:, :, None] * (1 + ask)
+        fused = self.alpha * whole + (1 - self.alpha) * attribute * (1 + gain)  # Eq. 5.
+        return nn.Dense(1)(nn.relu(fused))[..., 0] - fits[1] / 2
 
 
 class Head(nn.Module):
@@ -180,42 +250,32 @@ class Head(nn.Module):
     @nn.compact
     def answer(self, scene: Scene, query: Inputs, train: bool) -> Outputs:
         """The text branch picks a box, and the attribute branch judges each word against it."""
-        is_word, pair = query["is_word"], self.pair_width
-        mask = is_word[..., None]
+        mask = query["is_word"][..., None]
         owlvit, siglip = self.centres(query)
         embedded = self.embed(20 * owlvit)
-        drop = nn.Dropout(self.word_dropout, deterministic=not train)
-        words = Context()(drop(embedded), is_word)
-        weights = nn.softmax(nn.Dense(1)(words), 2, where=mask)
-        sentence = (weights * words).sum(2, keepdims=True)
+        # Hiding whole words teaches the head to go by the encoders' evidence alone, which is all
+        # that it has for a word that training never showed.
+        hidden = nn.Dropout(self.word_dropout, (-1,), deterministic=not train)(embedded)
+        words = Context()(nn.Dropout(self.word_dropout, deterministic=not train)(hidden), mask)
+        sentence = (nn.softmax(nn.Dense(1)(words), 2, where=mask) * words).sum(2, keepdims=True)
 
         cues = evidence(scene, query["owlvit"].astype(jnp.float32), owlvit, siglip, mask)
-        learnt = jnp.einsum("pqlc,pnc->pqln", nn.Dense(self.width)(words), scene.candidates)
-        cues = jnp.stack([*cues, learnt / self.width**0.5], -1)
-        gain, key, bias, role, ask = (
-            x[..., None, :] for x in jnp.split(nn.Dense(5 * pair)(words), 5, -1)
-        )
-        value = nn.Dense(pair)(scene.candidates)[:, None, None]
-        matches = nn.relu(nn.Dense(pair)(cues) * (1 + gain / 2) + key * value / 2 + bias / 2)
+        matches = Matcher(self.pair_width)(cues, words, scene.candidates)
         fit = nn.Dense(1, kernel_init=nn.initializers.zeros)(matches)[..., 0] * mask
-
-        x = nn.Dense(self.width)((matches * (nn.sigmoid(role) * mask[..., None])).sum(2))
+        roles = nn.sigmoid(nn.Dense(self.pair_width)(words)) * mask
+        x = nn.Dense(self.width)((matches * roles[..., None, :]).sum(2))
         x += scene.candidates[:, None] * nn.Dense(self.width)(sentence) / 2
         for _ in range(self.num_layers):
             x = Compare()(x, sentence, scene.relations)
         x = nn.LayerNorm()(x)
-        log_shares = nn.log_softmax(
-            nn.Dense(1)(x)[..., 0] + fit.sum(2) + scene.objectness[:, None] / 2
-        )
-
-        whole = nn.Dense(pair)(x)[:, :, None] * (1 + ask)
-        fused = self.alpha * whole + (1 - self.alpha) * nn.Dense(pair)(matches)  # Eq. 5.
-        doubt = nn.Dense(1)(nn.relu(fused))[..., 0] - fit
+        scores = nn.Dense(1)(x)[..., 0] + fit.sum(2) + scene.objectness[:, None] / 2
+        log_shares = nn.log_softmax(scores)
         shares = jnp.exp(log_shares)
+        target = (shares[..., None] * x).sum(2)
         return Outputs(
             boxes=jnp.broadcast_to(scene.boxes[:, None], (*shares.shape, 4)),
-            box_logits=log_shares,
-            word_logits=nn.logsumexp(log_shares[:, :, None] + doubt, -1),
+            box_logits=log_shares - jnp.log1p(1e-6 - shares),
+            word_logits=Judge(self.alpha)(matches, fit, log_shares, target, words, mask),
             fusion=nn.Dense(self.width)(shares @ scene.candidates),
             text=(embedded * mask).sum(2) / mask.sum(2).clip(1),
             attention=shares,

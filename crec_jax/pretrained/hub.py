@@ -5,7 +5,7 @@ import hashlib
 import json
 import pathlib
 import re
-from typing import Any
+from typing import Any, Self
 
 import huggingface_hub
 import numpy as np
@@ -36,6 +36,12 @@ class Checkpoint:
                 f"in {self.folder}, as `save_pretrained` writes them."
             ) from error
         self._keys = frozenset(self._file.keys())
+
+    @classmethod
+    def named(cls, source: str) -> Self:
+        """A folder, a hub name, or a hub name with "@" and a revision."""
+        name, _, revision = source.partition("@")
+        return cls(source) if pathlib.Path(source).is_dir() else cls(name, revision or None)
 
     @functools.cached_property
     def revision(self) -> str:
@@ -90,7 +96,9 @@ def _download(name: str, revision: str | None) -> pathlib.Path:
         huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=["*.json", "*.txt", "*.model"]
         )
-        return pathlib.Path(huggingface_hub.hf_hub_download(name, WEIGHTS, revision=revision)).parent
+        return pathlib.Path(
+            huggingface_hub.hf_hub_download(name, WEIGHTS, revision=revision)
+        ).parent
     except (OSError, ValueError) as error:
         raise InputError(
             f"Can't get the model {name!r}: it is not a folder, and the Hugging Face hub said: "
