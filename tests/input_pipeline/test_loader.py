@@ -1,0 +1,141 @@
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from input_pipeline import loader
+from input_pipeline.errors import InputError
+from input_pipeline.pixels import PixelFeaturizer
+from input_pipeline.records import Photo, Record
+from input_pipeline.sources.scene_queries import scene_records
+from input_pipeline.stages import plan_stages
+from input_pipeline.vocabulary import Vocabulary, words_of
+
+SCENES = scene_records("train", 12, 3, 0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Marked(Photo):
+    """640 x 200 and black, with a white box on the left."""
+
+    def read(self):
+        raise InputError(f"{self.name} is gone.")
+
+    def load(self):
+        if self.key == "gone":
+            self.read()
+        image = Image.new("RGB", (640, 200))
+        image.paste("white", (40, 30, 200, 170))
+        return image
+
+
+def batches(records, layout, queries=4, stage=1, words=8, size=16):
+    featurizer = PixelFeaturizer(Vocabulary(words_of(records)), size, words, 0.6, True)
+    stages = plan_stages(records, queries, True)
+    return loader.TrainingBatches(stages[stage], featurizer, layout, 2, 0), featurizer.vocabulary
+
+
+def assert_same(first, second):
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def test_the_box_and_the_words_follow_scale_and_flip():
+    record = Record(
+        Marked(1), ("left", "man", "in", "bright", "shirt"), (40, 30, 200, 170), "train"
+    )
+    make, vocabulary = batches([record], loader.Layout(1), 1, 0, size=128)
+    sides, widths = set(), set()
+    for step in range(12):
+        batch = jax.tree.map(lambda x: x[0, 0], make(step))
+        rows, columns = (batch.photo["image"][..., 0] > 127).nonzero()
+        white = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+        np.testing.assert_allclose(batch.box[0], white, atol=1)
+        side, *rest = (vocabulary.words[token - 1] for token in batch.query["tokens"][0, :5])
+        photo_middle = (batch.photo["image"][..., 0] != 127).nonzero()[1].mean()
+        assert side == ("left" if columns.mean() < photo_middle else "right")
+        assert rest == ["man", "in", "bright", "shirt"]
+        sides.add(side)
+        widths.add(white[2] - white[0])
+    assert len(sides) == 2
+    assert len(widths) > 2
+
+
+@pytest.mark.parametrize(("hosts", "devices"), [(1, 4), (2, 2), (4, 1)])
+def test_every_topology_sees_the_same_global_batch(hosts, devices):
+    whole = batches(SCENES, loader.Layout(8))[0](5)
+    parts = [batches(SCENES, loader.Layout(8, devices, host, hosts))[0](5) for host in range(hosts)]
+    assert_same(whole, jax.tree.map(lambda x, *xs: np.stack(xs).reshape(x.shape), whole, *parts))
+
+
+@given(st.integers(1, 9), st.integers(0, 99))
+def test_an_epoch_of_pairs_shows_every_row_once(queries, seed):
+    stage = plan_stages(SCENES, queries, True)[1]
+    chunks = [stage.rows(*chunk, np.random.default_rng(seed)) for chunk in stage.chunks()]
+    assert collections.Counter(row for rows in chunks for row in rows) == collections.Counter(
+        SCENES
+    )
+    assert all(len(rows) <= queries and len({row.photo for row in rows}) == 1 for rows in chunks)
+    if queries > 1:  # A true query and its counterfactual share a pass through the backbone.
+        assert all(
+            a.counterparts[0] == b.query
+            for rows in chunks
+            for a, b in zip(rows[::2], rows[1::2], strict=True)
+        )
+    assert stage.steps_per_epoch(1) == pytest.approx(len(chunks))
+
+
+def test_the_first_stage_and_no_counterfactual_training_see_true_queries_alone():
+    first, second = plan_stages(SCENES, 4, False)
+    for stage in (first, second):
+        rows = {row for _, units in stage.photos for unit in units for row in unit}
+        assert rows == {row for row in SCENES if row.box}
+
+
+def test_spare_places_carry_no_loss():
+    batch = batches(SCENES[:2], loader.Layout(1))[0](0)
+    assert batch.is_real.tolist() == batch.is_judged.tolist() == [[[True, True, False, False]]]
+    assert batch.negative_mask.any(-1).tolist() == [[[True, False, False, False]]]
+
+
+def test_a_pair_whose_edit_is_cut_off_is_not_judged():
+    pair = [row for row in SCENES if row.attribute_index > 1][:2]
+    batch = batches(pair, loader.Layout(1), 2, words=2)[0](0)
+    assert batch.is_real.tolist() == [[[True, False]]]
+    assert not batch.is_judged.any()
+
+
+def test_counterfactual_words_are_in_the_vocabulary():
+    record = Record(Marked(1), ("left", "cat"), (0, 0, 1, 1), "train", (("left", "dog"),))
+    assert set(words_of([record])) == {"left", "right", "cat", "dog"}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_keeps_its_order_and_names_a_lost_photo(workers):
+    make, _ = batches(SCENES, loader.Layout(2))
+    with loader.stream(make, range(3, 8), workers) as stream:
+        assert_same(list(stream), [make(step) for step in range(3, 8)])
+    broken, _ = batches(
+        [Record(Marked("gone"), ("cat",), (0, 0, 1, 1), "train")], loader.Layout(1), 1, 0
+    )
+    with pytest.raises(InputError, match="photo gone"), loader.stream(broken, [0], 0) as stream:
+        next(stream)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=6), st.integers(1, 5))
+def test_every_query_has_its_own_slot_beside_its_photo(counts, slots):
+    photos = list(dict.fromkeys(row.photo for row in SCENES))
+    requests = [
+        (photos[i], [(f"{i}x{j}",) for j in range(count)]) for i, count in enumerate(counts)
+    ]
+    asked = [(photo, query) for photo, queries in requests for query in queries]
+    featurizer = PixelFeaturizer(Vocabulary(query[0] for _, query in asked), 16, 2, 1, False)
+    batch = loader.photo_batch(requests, featurizer, 2, 3, slots)
+    for token, (place, (photo, _)) in enumerate(zip(batch.places, asked, strict=True), 1):
+        assert batch.query["tokens"][place][0] == token
+        image = batch.photo["image"][place[1], batch.photo_index[place]]
+        np.testing.assert_array_equal(image, featurizer.view(photo, None).arrays["image"])

@@ -1,0 +1,50 @@
+import functools
+
+import jax
+import numpy as np
+
+from crec_jax.grid import GridFamily
+from input_pipeline.vocabulary import Vocabulary
+from tests import tiny
+from tests.weights import random_variables
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (2, 16, 24, 3), np.uint8)
+TOKENS = np.array([[[1, 2, 3, 0], [1, 0, 2, 3]], [[3, 2, 1, 0], [2, 0, 0, 0]]])
+
+
+def forward(model, images, tokens):
+    features = model.encode_photos({"image": images}, False)
+    return model.answer(features, {"tokens": tokens, "word_mask": tokens > 0}, False)
+
+
+@functools.cache
+def outputs(dtype="float32", shares_photos=True):
+    images, tokens = IMAGES, TOKENS
+    if not shares_photos:
+        images, tokens = images.repeat(2, 0), tokens.reshape(4, 1, 4)
+    model = GridFamily(tiny.config(f"dtype={dtype}"), Vocabulary("abc"), 4).model
+    variables = random_variables(model, images, tokens, method=forward, gain=1.7)
+    assert {x.dtype for x in jax.tree.leaves(variables)} == {np.dtype("float32")}
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(lambda v: model.apply(v, images, tokens, method=forward))(variables)
+
+
+def test_sharing_a_photo_changes_no_answer_and_neither_does_an_unknown_word():
+    shared = outputs()
+    alone = outputs(shares_photos=False)
+    for ours, theirs in zip(jax.tree.leaves(shared), jax.tree.leaves(alone), strict=True):
+        np.testing.assert_allclose(ours.reshape(theirs.shape), theirs, rtol=1e-4, atol=1e-5)
+    logits = np.asarray(shared.word_logits)
+    np.testing.assert_allclose(logits[0, 0, :3], logits[0, 1, [0, 2, 3]], atol=1e-5)
+    np.testing.assert_allclose(shared.boxes[0, 0], shared.boxes[0, 1], rtol=1e-4, atol=1e-5)
+    assert abs(shared.box_logits[1, 0] - shared.box_logits[1, 1]).max() > 1e-3
+    # The photo is wider than high, and its cells run along the rows.
+    np.testing.assert_array_equal(shared.regions[0, 0, [1, -1]], [[4, 0, 8, 4], [20, 12, 24, 16]])
+
+
+def test_bfloat16_stays_close_and_gives_float32():
+    half, full = outputs("bfloat16"), outputs()
+    for ours, theirs in zip(jax.tree.leaves(half), jax.tree.leaves(full), strict=True):
+        assert ours.dtype == np.float32
+        assert abs(ours - theirs).max() <= 0.05 * abs(theirs).max()
+    assert abs(half.box_logits - full.box_logits).max() > 0

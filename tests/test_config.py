@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from crec_jax.config import flat_config, load_config, stored_config
+from input_pipeline.errors import InputError
+
+PRESETS = ["", "scenes_long", "small", "refcoco", "refcoco+", "refcocog", "photos", "lvlm"]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_survives_json(preset):
+    config = load_config(f"configs/crec.py:{preset}")
+    assert flat_config(stored_config(json.loads(config.to_json()))) == flat_config(config)
+
+
+def test_a_key_that_an_old_workdir_lacks_takes_its_default():
+    values = load_config(overrides=["seed=3"]).to_dict()
+    del values["binding"]
+    config = stored_config(values)
+    assert (config.seed, config.binding.kind) == (3, "none")
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("train.epochs=(4, 2)", (4.0, 2.0)),
+        ("train.epochs=4,0", (4.0, 0.0)),
+        ("data.flip=false", False),
+        ("optimizer.learning_rate=1", 1.0),
+        ("model.word_vectors=a=b.txt", "a=b.txt"),
+    ],
+)
+def test_overrides_take_the_keys_type(override, value):
+    assert flat_config(load_config(overrides=[override]))[override.partition("=")[0]] == value
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("num_steps=3", "Did you mean config.train.num_steps"),
+        ("train.num_step=3", "Did you mean config.train.num_steps"),
+        ("train.num_steps=many", "can't be 'many'"),
+        ("train.num_steps=-1", "at least 0"),
+        ("train.batch_size=0", "above 0"),
+        ("optimizer.learning_rate=nan", "finite"),
+        ("model.fusion=serial", "choose from parallel"),
+        ("train.epochs=3", "one for each stage"),
+    ],
+)
+def test_a_wrong_override_is_explained(override, message):
+    with pytest.raises(InputError, match=message):
+        load_config(overrides=[override])
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"), [("nowhere.py", "No config file"), ("configs/crec.py:big", "No preset")]
+)
+def test_a_wrong_file_or_preset_is_explained(spec, message):
+    with pytest.raises(InputError, match=message):
+        load_config(spec)

@@ -1,0 +1,79 @@
+import jax
+import numpy as np
+import pytest
+
+from crec_jax.benchmark.timing import count_flops
+from crec_jax.data import read_records
+from crec_jax.grid import GridFamily
+from crec_jax.training.packing import pack_state, unpack_state
+from crec_jax.training.state import flatten, initial_state, initial_weights
+from crec_jax.training.step import make_train_step
+from input_pipeline.loader import Layout, TrainingBatches
+from input_pipeline.stages import plan_stages
+from input_pipeline.vocabulary import Vocabulary, words_of
+from tests import tiny
+from tests.weights import random_variables
+
+STAGE_STEPS = np.array([4, 4], np.int32)
+
+
+def set_up(*overrides):
+    config = tiny.config(*overrides)
+    records = read_records(config, ["train"])
+    family = GridFamily(config, Vocabulary(words_of(records)), config.model.word_width)
+    batch = TrainingBatches(plan_stages(records, 4, True)[1], family.featurizer, Layout(4), 1, 0)(0)
+    photo, query = jax.tree.map(lambda x: x[0], (batch.photo, batch.query))
+
+    def forward(model):
+        return model.answer(model.encode_photos(photo, False), query, False)
+
+    state = initial_state(family, flatten(random_variables(family.model, method=forward)))
+    return make_train_step(family, config, state), state, batch, family
+
+
+def flops(*overrides):
+    step, state, batch, _ = set_up(*overrides)
+    return count_flops(jax.make_jaxpr(step)(pack_state(state), batch, STAGE_STEPS).jaxpr)
+
+
+def test_frozen_layers_cost_no_backward_pass():
+    stem, stage = 4 * 8 * 8 * 4 * (6 * 6 * 3) * 2, 4 * 4 * 4 * 8 * (3 * 3 * 4) * 2
+    into_the_last_block = 2 * (4 * 4 * 4 * 4 * 8 * 2)
+    # The stem's kernel gradient; the stage's kernel and input gradients; two 1x1 input gradients.
+    assert flops() - flops("model.freeze_backbone=True") == stem + 2 * stage + into_the_last_block
+
+
+def test_a_step_in_bfloat16_with_dropout_and_a_frozen_trunk():
+    step, first, batch, _ = set_up(
+        "model.freeze_backbone=True",
+        "model.word_vectors=bert",
+        "dtype=bfloat16",
+        "model.dropout=0.1",
+    )
+    packed, scalars = step(pack_state(first), batch, STAGE_STEPS)
+    after, scalars = unpack_state(packed, first), jax.tree.map(float, scalars)
+    assert {"/".join(path.split("/")[:3]) for path in first.frozen} == {
+        *(f"{kind}/backbone/model_{i}" for kind in ("params", "batch_stats") for i in (0, 1)),
+        "params/text/words",
+    }
+    jax.tree.map(np.testing.assert_array_equal, packed.frozen, first.frozen)
+    assert all((x != first.statistics[path]).any() for path, x in after.statistics.items())
+    # Softmax ignores a shift, so only these biases may go without a gradient.
+    still = [path for path, x in after.params.items() if (x == first.params[path]).all()]
+    assert all(path.endswith(("key/bias", "collect/bias", "pool_score/bias")) for path in still)
+    for path, x in after.average_params.items():  # The first decay is 1/10.
+        assert x.dtype == np.float32
+        np.testing.assert_allclose(
+            x, 0.1 * first.params[path] + 0.9 * after.params[path], atol=1e-6
+        )
+    parts = [scalars[f"loss_{name}"] for name in ("counterfactual", "contrastive", "word")]
+    assert min(parts) > 0
+    assert scalars["loss"] == pytest.approx(scalars["loss_box"] + 2 * sum(parts), rel=1e-5)
+
+
+def test_inherited_weights_of_another_shape_are_listed():
+    _, state, batch, family = set_up()
+    weights = state.averaged_weights() | {"params/contrast/bias": np.zeros(3)}
+    photo, query = jax.tree.map(lambda x: x[0], (batch.photo, batch.query))
+    with pytest.raises(ValueError, match=r"1 weights .* \(params/contrast/bias\)"):
+        initial_weights(family, photo, query, 0, weights)
