@@ -91,12 +91,13 @@ class PhotosFamily:
         """
         distinct = list(dict.fromkeys(photos))
         words = {word for query in queries for word in query[: self.config.data.max_words]}
+        words.update(mirror_words(tuple(words)))
         if len(distinct) == 1:
             self._prepare_lone_photo(distinct[0])
             self._add_words(sorted(words - self.featurizer.words.keys()))
         else:
             self._prepare_photos(distinct)
-            self._prepare_words(words.union(mirror_words(tuple(words))))
+            self._prepare_words(words)
 
     def load_pretrained(self, variables: Variables) -> Variables:
         """Sets the centres to the mean embeddings of the training words and candidates."""

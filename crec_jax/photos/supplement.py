@@ -1,21 +1,26 @@
-"""Pairs that RefCOCO and one-word edits lack: plain names, absent things, and wrong sides.
+"""Pairs that RefCOCO and one-word edits lack: plain names, absent things, sides and landmarks.
 
-False queries are worded as true ones are, so that the text alone doesn't give the label away.
+They are made from COCO's boxes. False queries are worded as true ones are, so that the text alone
+says little about the label.
 """
 
 import dataclasses
+import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from crec_jax.generation import lexicon
-from input_pipeline.boxes import Size
+from input_pipeline.boxes import Box, Size
 from input_pipeline.records import AttributeType, Photo, Record, by_photo
-from input_pipeline.sources.instances import Instance, PhotoInstances
+from input_pipeline.sources.instances import PhotoInstances
 from input_pipeline.text import Words, mirror_words, split_words
 
 Pair = tuple[Record, Record]
 
 _NOUN, _LOCATION = AttributeType.HEAD_NOUN, AttributeType.ABSOLUTE_LOCATION
+_LANDMARK = AttributeType.RELATION_OBJECT
+_ARTICLES = ("a", "an", "the")
 _MIN_AREA = 0.02  # Of the photo, for an object that is asked for by name.
 
 # For each axis: its two ends, how far from the middle an object must be, and the wordings.
@@ -23,7 +28,17 @@ _SIDES = (
     (("left", "right"), 0.15, ("{side} {}", "{} {side}", "{} on {side}", "{} on the {side}")),
     (("top", "bottom"), 0.22, ("{side} {}", "{} {side}", "{} at {side}", "{} at the {side}")),
 )
-_PLACED_SHARE = 0.5
+_PLACED_SHARE = 0.4
+_LINKS_PER_PHOTO = 3
+_MAX_LINKED_WORDS = 5  # In each of the two phrases.
+
+
+class _Mention(NamedTuple):
+    """A query that names its object's category."""
+
+    row: Record
+    place: int  # Of that word.
+    concept: str
 
 
 def supplement(
@@ -32,23 +47,31 @@ def supplement(
     instances: Mapping[int, PhotoInstances],
     seed: int,
 ) -> list[Pair]:
-    """Pairs for objects that a name singles out, for expressions without one, and for sides."""
+    """New pairs on the photos of `expressions`. Those that `pairs` has no negative for get one."""
     rng = random.Random(seed)
+    expressions = [row for row in expressions if row.photo.key in instances]
     groups = by_photo(expressions)
-    known = {photo: instances[photo.key] for photo in groups if photo.key in instances}  # type: ignore[index]
+    known = {photo: instances[int(photo.key)] for photo in groups}
     present = {photo: _concepts(groups[photo], found) for photo, found in known.items()}
+    categories = {x.category_id: x.category for found in known.values() for x in found.objects}
     names = [row for photo, found in known.items() for row in _named(groups[photo][0], found, rng)]
     paired = {(row.photo, row.query) for row in pairs}
-    unpaired = [r for r in expressions if r.photo in known and (r.photo, r.query) not in paired]
-    categories = {x.category_id: x.category for found in known.values() for x in found.objects}
-    borrowed = [
-        pair
-        for true, lenders in ((names, names), (unpaired, expressions))
-        for pair in _borrow(true, _subjects(lenders, categories), present, rng)
+    unpaired = [row for row in expressions if (row.photo, row.query) not in paired]
+    placeless = [row for row in (*names, *expressions) if _is_placeless(row)]
+
+    made = []
+    for true, lenders in ((names, names), (unpaired, expressions)):
+        made += _borrow(true, _mentions(lenders, categories), present, rng)
+    for row in rng.sample(placeless, int(_PLACED_SHARE * len(placeless))):
+        made += _placed(row, known[row.photo].size, rng)
+    short = _mentions([row for row in placeless if len(row.query) <= _MAX_LINKED_WORDS], categories)
+    links = [
+        link
+        for photo, rows in by_photo(mention.row for mention in short).items()
+        for link in itertools.islice(_links(rows, known[photo].size, rng), _LINKS_PER_PHOTO)
     ]
-    placeless = [row for row in (*names, *expressions) if row.photo in known and _is_placeless(row)]
-    chosen = rng.sample(placeless, int(_PLACED_SHARE * len(placeless)))
-    return borrowed + [pair for row in chosen for pair in _placed(row, known[row.photo].size, rng)]
+    made += _with_landmarks(links, categories, present, rng)
+    return made
 
 
 def _concepts(rows: Sequence[Record], found: PhotoInstances) -> set[str]:
@@ -61,30 +84,27 @@ def _concepts(rows: Sequence[Record], found: PhotoInstances) -> set[str]:
 def _named(like: Record, found: PhotoInstances, rng: random.Random) -> Iterator[Record]:
     """Objects that are by far the largest of their category."""
     for thing in found.objects:
-        rivals = [x for x in found.objects if x.category == thing.category and x is not thing]
+        rivals = [x.box for x in found.objects if x.category == thing.category and x is not thing]
         floor = max([_MIN_AREA * found.size[0] * found.size[1], *(3 * _area(x) for x in rivals)])
-        if _area(thing) > floor and not thing.is_crowd:
+        if _area(thing.box) > floor and not thing.is_crowd:
             query = split_words(rng.choice(["", "", "the "]) + thing.category)
             yield Record(like.photo, query, thing.box, like.split, category_id=thing.category_id)
 
 
-def _subjects(
-    rows: Sequence[Record], categories: Mapping[int, str]
-) -> list[tuple[Words, int, str]]:
-    """The queries that name their object's category, with that word's place and the concept."""
-    subjects = []
+def _mentions(rows: Sequence[Record], categories: Mapping[int, str]) -> list[_Mention]:
+    mentions = []
     for row in rows:
         concept = lexicon.concept_of_category(categories.get(row.category_id or 0, ""))
         for place, entry in enumerate(lexicon.entries_of(row.query)):
             if entry and entry.concept in lexicon.overlapping(concept):
-                subjects.append((row.query, place, concept))
+                mentions.append(_Mention(row, place, concept))
                 break
-    return subjects
+    return mentions
 
 
 def _borrow(
     true: Sequence[Record],
-    subjects: Sequence[tuple[Words, int, str]],
+    mentions: Sequence[_Mention],
     present: Mapping[Photo, set[str]],
     rng: random.Random,
 ) -> Iterator[Pair]:
@@ -93,40 +113,99 @@ def _borrow(
     A query is lent once at most, or rare things would be false more often than true.
     """
     waiting = rng.sample(true, len(true))
-    for query, place, concept in rng.sample(subjects, min(len(subjects), len(true))):
-        index = next(
-            (i for i, row in enumerate(waiting) if concept not in present[row.photo]), None
-        )
-        if index is not None:
+    for lender, place, concept in rng.sample(mentions, min(len(mentions), len(true))):
+        takers = (i for i, row in enumerate(waiting) if concept not in present[row.photo])
+        if (index := next(takers, None)) is not None:
             row = waiting.pop(index)
-            false = Record(row.photo, query, None, row.split, (row.query,), place, _NOUN)
-            yield dataclasses.replace(row, counterparts=(query,)), false
+            false = Record(row.photo, lender.query, None, row.split, (row.query,), place, _NOUN)
+            yield dataclasses.replace(row, counterparts=(lender.query,)), false
 
 
 def _is_placeless(row: Record) -> bool:
     """Whether a query singles its object out by looks alone, so that no other object fits it."""
     types = {entry.group.type for entry in lexicon.entries_of(row.query) if entry}
-    has_side = mirror_words(row.query) != row.query
-    return _NOUN in types and _LOCATION not in types and not has_side
+    return _NOUN in types and _LOCATION not in types and mirror_words(row.query) == row.query
 
 
 def _placed(row: Record, size: Size, rng: random.Random) -> Iterator[Pair]:
     """Adds the side that the object is on, and then the opposite one."""
-    assert row.box
     for axis, (ends, margin, wordings) in enumerate(_SIDES):
-        offset = (row.box[axis] + row.box[axis + 2]) / 2 / size[axis] - 0.5
-        if abs(offset) > margin:
-            wording = rng.choice(wordings[row.query[0] in ("a", "an", "the") :])
+        if abs(offset := _centre(row, axis) / size[axis] - 0.5) > margin:
+            wording = rng.choice(wordings[row.query[0] in _ARTICLES :])
             true, false = (
                 split_words(wording.format(" ".join(row.query), side=side))
                 for side in (ends[::-1] if offset > 0 else ends)
             )
-            place = 0 if true[0] != false[0] else len(true) - 1
+            yield _pair(row, true, false, _LOCATION)
+
+
+def _links(
+    rows: Sequence[Record], size: Size, rng: random.Random
+) -> Iterator[tuple[Record, Record]]:
+    """Long sentences about one object, up to where they name a landmark, and that landmark."""
+    for _ in rows:
+        row, landmark = rng.choice(rows), rng.choice(rows)
+        assert row.box and landmark.box
+        offset = (_centre(row, 0) - _centre(landmark, 0)) / size[0]
+        side = "right" if offset > 0 else "left"
+        links = [f"to the {side} of", f"on the {side} of"] if abs(offset) > 0.15 else []
+        gaps = [
+            max(row.box[i], landmark.box[i]) - min(row.box[i + 2], landmark.box[i + 2])
+            for i in (0, 1)
+        ]
+        if max(gaps) < 0.05 * size[0] and (links or row.category_id != landmark.category_id):
+            links += ["next to", "near", "beside", "that is next to", "by", "with"]
+        if links:
+            start = (*_with_article(row.query, rng), *rng.choice(links).split())
             yield (
-                Record(row.photo, true, row.box, row.split, (false,), place, _LOCATION),
-                Record(row.photo, false, None, row.split, (true,), place, _LOCATION),
+                dataclasses.replace(row, query=start),
+                dataclasses.replace(landmark, query=_with_article(landmark.query, rng)),
             )
 
 
-def _area(thing: Instance) -> float:
-    return (thing.box[2] - thing.box[0]) * (thing.box[3] - thing.box[1])
+def _with_landmarks(
+    links: Sequence[tuple[Record, Record]],
+    categories: Mapping[int, str],
+    present: Mapping[Photo, set[str]],
+    rng: random.Random,
+) -> Iterator[Pair]:
+    """The false sentence has the other side if there is one, and else an absent landmark."""
+    sideless = []
+    for start, landmark in links:
+        if (other := mirror_words(start.query)) != start.query:
+            true, false = start.query + landmark.query, other + landmark.query
+            yield _pair(start, true, false, AttributeType.RELATION)
+        else:
+            sideless.append((start, landmark))
+    starts = {(start.photo, start.query + end.query): start.query for start, end in sideless}
+    whole = [dataclasses.replace(start, query=start.query + end.query) for start, end in sideless]
+    ends = _mentions([landmark for _, landmark in sideless], categories)
+    for row, absent in _borrow(whole, ends, present, rng):
+        start_words = starts[row.photo, row.query]
+        false = start_words + absent.query
+        place = len(start_words) + (absent.attribute_index or 0)
+        yield (
+            dataclasses.replace(row, counterparts=(false,)),
+            Record(row.photo, false, None, row.split, (row.query,), place, _LANDMARK),
+        )
+
+
+def _with_article(query: Words, rng: random.Random) -> Words:
+    return query if query[0] in _ARTICLES else (rng.choice(["a", "the"]), *query)
+
+
+def _pair(row: Record, true: Words, false: Words, kind: AttributeType) -> Pair:
+    place = next(i for i, word in enumerate(true) if word != false[i])
+    return (
+        Record(row.photo, true, row.box, row.split, (false,), place, kind),
+        Record(row.photo, false, None, row.split, (true,), place, kind),
+    )
+
+
+def _centre(row: Record, axis: int) -> float:
+    assert row.box
+    return (row.box[axis] + row.box[axis + 2]) / 2
+
+
+def _area(box: Box) -> float:
+    return (box[2] - box[0]) * (box[3] - box[1])
