@@ -1,0 +1,147 @@
+#!/usr/bin/env bash
+# Trains on every worker of a TPU VM or pod, and starts again after a preemption.
+set -euo pipefail
+
+usage() {
+  cat <<'TEXT'
+usage: launch/tpu.sh --name TPU --zone ZONE --workdir gs://BUCKET/RUN [OPTIONS] [-- TRAIN FLAGS]
+
+  --project ID        default: gcloud's
+  --accelerator TYPE  with --runtime: create a Spot TPU, and replace it when it is preempted
+  --runtime VERSION   the TPU's software, such as tpu-ubuntu2204-base
+  --fetch gs://FILE   copy a file to each worker's working folder; repeatable
+  --extras LIST       the package's extras to install (default: tpu)
+  --max-restarts N    default: 100
+  --pause SECONDS     before each restart (default: 60)
+  --dry-run           print the commands, and run none
+TEXT
+}
+
+fail() {
+  printf 'error: %s\n' "$1" >&2
+  exit 2
+}
+
+name='' zone='' workdir='' project='' accelerator='' runtime='' extras=tpu
+max_restarts=100 pause=60 dry_run=false
+fetch=()
+while (($#)); do
+  case $1 in
+    -h | --help) usage && exit ;;
+    --dry-run) dry_run=true && shift && continue ;;
+    --) shift && break ;;
+    --*=*) option=${1%%=*} value=${1#*=} && shift ;;
+    *) option=$1 value=${2-} && shift $(($# > 1 ? 2 : 1)) ;;
+  esac
+  case $option in
+    --name) name=$value ;;
+    --zone) zone=$value ;;
+    --workdir) workdir=${value%/} ;;
+    --project) project=$value ;;
+    --accelerator) accelerator=$value ;;
+    --runtime) runtime=$value ;;
+    --fetch) fetch+=("$value") ;;
+    --extras) extras=$value ;;
+    --max-restarts) max_restarts=$value ;;
+    --pause) pause=$value ;;
+    *) fail "Unknown option $option. Flags for train go after --; see --help." ;;
+  esac
+  [[ $value && $value != --* ]] || fail "$option needs a value."
+done
+
+[[ $name && $zone && $workdir ]] || fail '--name, --zone and --workdir are required; see --help.'
+[[ $workdir == gs://?*/?* ]] ||
+  fail "--workdir is $workdir; expected gs://BUCKET/RUN, since a preempted TPU loses its disks."
+[[ ${accelerator:+set} == "${runtime:+set}" ]] || fail '--accelerator and --runtime go together.'
+for number in "$max_restarts" "$pause"; do
+  [[ $number =~ ^(0|[1-9][0-9]*)$ ]] || fail "--max-restarts and --pause take whole numbers, not $number."
+done
+for flag in "$@"; do
+  [[ ${flag%%=*} != --workdir ]] || fail 'Give --workdir once, before the --.'
+done
+
+readonly AGAIN=75 # As train exits after saving on a signal.
+readonly WORKER=crec_jax/launch/tpu_worker.sh
+place=("--zone=$zone" ${project:+"--project=$project"})
+
+# The words, as text that a shell reads back unchanged.
+quoted() {
+  local text
+  printf -v text '%q ' "$@"
+  printf '%s' "${text% }"
+}
+
+tpu() {
+  local command=(gcloud compute tpus tpu-vm "$@" "${place[@]}")
+  if $dry_run; then printf '%s\n' "$(quoted "${command[@]}")"; else "${command[@]}"; fi
+}
+
+on_workers() {
+  tpu ssh "$name" --worker=all "--command=$1"
+}
+
+# Empty if there is no such TPU. `describe` would fail for that as it does for a lost connection.
+state() {
+  if $dry_run; then
+    [[ $accelerator ]] || echo READY
+  else
+    tpu list '--format=value(name.basename(),state)' | awk -v name="$name" '$1 == name {print $2}'
+  fi
+}
+
+make_ready() {
+  local now
+  now=$(state) || return
+  case $now in
+    READY) ;;
+    '' | PREEMPTED | TERMINATED)
+      [[ $accelerator ]] ||
+        fail "The TPU $name is ${now:-not in $zone}. Give --accelerator and --runtime to create it."
+      if [[ $now ]]; then tpu delete "$name" --quiet || return "$AGAIN"; fi
+      tpu create "$name" "--accelerator-type=$accelerator" "--version=$runtime" --spot ||
+        return "$AGAIN" # Often there is no capacity yet.
+      ;;
+    STOPPED) fail "The TPU $name is stopped. Start it with: gcloud compute tpus tpu-vm start" ;;
+    *) echo "The TPU $name is $now." >&2 && return "$AGAIN" ;;
+  esac
+}
+
+attempt() {
+  local unpack='mkdir -p crec_jax && tar -xzf crec_jax.tar.gz -C crec_jax'
+  make_ready || return
+  tpu scp "$archive" "$name:crec_jax.tar.gz" --worker=all || return
+  on_workers "$unpack && $(quoted bash "$WORKER" setup "$extras" ${fetch[@]+"${fetch[@]}"})" || return
+  # The cache lies beside the workdir, where a new TPU finds it.
+  on_workers "$(quoted bash "$WORKER" train "${workdir%/*}/xla-cache" "--workdir=$workdir" "$@")"
+}
+
+stop() {
+  trap - INT TERM
+  echo 'Asking the workers to save and stop.' >&2
+  on_workers "bash $WORKER stop" || true
+  exit 130
+}
+
+# Packed once, so that every restart runs the same code, whatever is edited meanwhile.
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+archive=$scratch/crec_jax.tar.gz
+tar -czf "$archive" -C "$(dirname "$0")/.." --exclude=__pycache__ \
+  crec_jax input_pipeline configs launch setup.cfg pyproject.toml README.md LICENSE
+
+trap stop INT TERM
+for ((restarts = 0; ; restarts++)); do
+  status=0
+  attempt "$@" || status=$?
+  ((status)) || break
+  ((restarts < max_restarts)) || { echo "Giving up after $restarts restarts." >&2 && exit "$status"; }
+  sleep "$pause" # Also lets the TPU's state catch up with a preemption.
+  # 143 is SIGTERM outside the training loop, and 255 a lost connection.
+  if ((status != AGAIN && status != 143 && status != 255)); then
+    now=$(state) || exit "$status"
+    [[ $now != READY ]] ||
+      { echo "Failed with status $status on a healthy TPU; not restarting." >&2 && exit "$status"; }
+  fi
+  echo "Restart $((restarts + 1)) of at most $max_restarts." >&2
+done
+$dry_run || echo "Done. The TPU is billed until: $(quoted gcloud compute tpus tpu-vm delete "$name" "${place[@]}")" >&2

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from etils import epath
+
+from crec_jax.training.checkpoints import Checkpoint, Checkpoints
+
+
+def checkpoint(step):
+    values = np.random.default_rng(step).integers(256, size=4000, dtype=np.uint8)
+    return Checkpoint(step, {"step": np.array(step), "params": {"a/b": values}}, {"n": step})
+
+
+@pytest.fixture
+def saved(tmp_path):
+    checkpoints = Checkpoints(epath.Path(tmp_path), keep=2)
+    for step in (9, 10):
+        checkpoints.save(checkpoint(step))
+    return checkpoints
+
+
+def test_old_and_unfinished_steps_are_dropped_and_nothing_else(saved, tmp_path):
+    for name in ("11.orbax-checkpoint-tmp", "9.mine"):
+        (tmp_path / name).mkdir()
+    assert saved.steps() == [9, 10]
+    saved.save(checkpoint(12))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "12", "9.mine"]
+    np.testing.assert_equal(saved.newest(), checkpoint(12))
+
+
+def test_reading_writes_nothing_and_says_nothing(saved, tmp_path, caplog):
+    before = sorted(tmp_path.rglob("*"))
+    assert saved.newest().step == 10
+    assert Checkpoints(epath.Path(tmp_path / "absent")).newest() is None
+    assert sorted(tmp_path.rglob("*")) == before
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
+
+
+@pytest.mark.parametrize("damage", ["missing", "empty", "cut", "one bit"])
+def test_damage_to_any_file_is_harmless_or_falls_back(saved, tmp_path, caplog, damage):
+    steps = set()
+    for file in sorted(path for path in (tmp_path / "10").rglob("*") if path.is_file()):
+        whole = file.read_bytes()
+        middle = len(whole) // 2
+        if damage == "missing":
+            file.unlink()
+        elif damage == "one bit":
+            file.write_bytes(whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :])
+        else:
+            file.write_bytes(whole[: middle * (damage == "cut")])
+        caplog.clear()
+        found = saved.newest()
+        np.testing.assert_equal(found, checkpoint(found.step), err_msg=str(file))
+        assert ("damaged checkpoint" in caplog.text) == (found.step == 9)
+        steps.add(found.step)
+        file.write_bytes(whole)
+    assert 9 in steps
+
+
+def test_a_damaged_later_step_does_not_push_out_a_whole_one(saved, tmp_path):
+    (tmp_path / "20").mkdir()
+    saved.save(checkpoint(11))
+    assert saved.steps() == [10, 11]

@@ -1,0 +1,186 @@
+"""A mistake gives one message before any compile, and leaves the workdir as it was."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from crec_jax.errors import InputError
+from crec_jax.main import main
+from crec_jax.training import plan
+from crec_jax.training.checkpoints import Checkpoint, Checkpoints
+from crec_jax.workdir import Workdir
+from tests import tiny
+
+TABLE = "image,query,x1,y1,x2,y2\na.png,red ball,1,1,9,9\nb.png,blue ball,2,2,8,8\n"
+
+
+def snapshot(folder):
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
+        for path in (folder, *folder.rglob("*"))
+    }
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """A run on two photos, at step 4 of 8. Planning doesn't look at the weights."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.csv").write_text(TABLE)
+    for name in "ab":
+        Image.new("RGB", (10, 10)).save(f"{name}.png")
+    directory = Workdir("run")
+    planned = plan.plan_run(tiny.config("data.annotations=rows.csv"), directory)
+    planned.family.save(directory.path)
+    directory.write_run(planned.run)
+    Checkpoints(directory.checkpoints).save(Checkpoint(4, {"x": np.ones(1)}, {}))
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def refusal(workdir, compiles, capsys):
+    def refuse(*flags, annotations="rows.csv"):
+        before = snapshot(workdir.parent)
+        status = main([*tiny.FLAGS, "--workdir=run", f"--annotations={annotations}", *flags])
+        out, error = capsys.readouterr()
+        assert (status, out, compiles) == (1, "", [])
+        assert error.startswith("error: ")
+        assert error.count("error:") == 1
+        assert snapshot(workdir.parent) == before
+        return error
+
+    return refuse
+
+
+@pytest.fixture(params=["run", "new"])
+def either(request):
+    return f"--workdir={request.param}"
+
+
+def test_a_missing_annotation_file(refusal, either):
+    assert "gone.json" in refusal(either, annotations="gone.json")
+
+
+def test_a_missing_photo(refusal, either, tmp_path):
+    (tmp_path / "b.png").unlink()
+    assert "b.png" in refusal(either)
+
+
+def test_a_wrong_folder_of_photos(refusal, either):
+    assert "1 more" in refusal(either, "--images=elsewhere")
+
+
+def test_a_malformed_record(refusal, either, tmp_path):
+    (tmp_path / "rows.csv").write_text(TABLE.replace("2,2,8,8", "2,two,8,8"))
+    message = refusal(either)
+    assert "rows.csv" in message
+    assert "two" in message
+
+
+def test_an_unknown_key(refusal, either):
+    assert "Did you mean config.train.num_steps?" in refusal(either, "--config.train.numsteps=3")
+
+
+def test_a_batch_that_does_not_divide(refusal, either, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 3)
+    assert "16, which doesn't divide over 3 device(s)" in refusal(either)
+    assert "multiple of 12, such as 24" in refusal(either)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config=gone.py", "No config file gone.py"),
+        ("--config.model.backbone_weights=gone.pth", "gone.pth"),
+        ("--config.init_from=gone", "gone is not a workdir"),
+        ("--workdir=rows.csv", "is a file"),
+        ("--workdir=", "is empty"),
+    ],
+)
+def test_other_missing_files(refusal, flag, message):
+    assert message in refusal("--workdir=new", flag)
+
+
+def test_init_from_another_architecture(refusal, tiny_workdir):
+    flags = ("--workdir=new", f"--config.init_from={tiny_workdir}", "--config.model.width=16")
+    assert "another architecture" in refusal(*flags)
+
+
+def test_a_contradicting_config_is_refused_by_key(refusal):
+    flags = ("seed=1", "model.width=16", "init_from=other", "train.num_steps=20")
+    lines = refusal(*(f"--config.{flag}" for flag in flags)).splitlines()
+    assert sorted(lines[1:-1]) == [
+        "  config.init_from: '' there, 'other' now",
+        "  config.model.width: 8 there, 16 now",
+        "  config.seed: 0 there, 1 now",
+    ]
+
+
+def test_other_rows(refusal, tmp_path):
+    (tmp_path / "rows.csv").write_text(TABLE.replace("red", "green"))
+    assert "other rows" in refusal()
+
+
+def test_fewer_steps_than_are_done(refusal):
+    assert "at step 4, past the 3" in refusal("--config.train.num_steps=3")
+
+
+def test_no_whole_checkpoint(refusal, workdir):
+    shutil.rmtree(workdir / "checkpoints/4/arrays")
+    assert "No checkpoint" in refusal()
+
+
+def test_a_model_without_checkpoints_is_not_overwritten(refusal, workdir):
+    (workdir / "checkpoints").rename(workdir / "best")
+    assert "--config.init_from" in refusal()
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", '{"model_type": "bert"}'])
+def test_a_damaged_or_foreign_config(refusal, workdir, text):
+    (workdir / "config.json").write_text(text)
+    assert "damaged, or not from crec_jax" in refusal()
+
+
+def test_a_later_format(refusal, workdir):
+    stored = json.loads((workdir / "config.json").read_text())
+    (workdir / "config.json").write_text(json.dumps(stored | {"format_version": 2}))
+    assert "format version 2" in refusal()
+
+
+@pytest.mark.parametrize(("column", "message"), [(0, r"steps \[4, 5\]"), (1, "config or data")])
+def test_hosts_that_disagree(workdir, monkeypatch, column, message):
+    def gather(mine):
+        return np.stack([mine, mine + (np.arange(2) == column)])
+
+    monkeypatch.setattr(plan.multihost_utils, "process_allgather", gather)
+    with pytest.raises(InputError, match=message):
+        plan.plan_run(tiny.config("data.annotations=rows.csv"), Workdir(workdir))
+
+
+def test_the_data_and_the_workdir_may_move(workdir, tmp_path):
+    (tmp_path / "moved").mkdir()
+    for name in ("rows.csv", "a.png", "b.png", "run"):
+        (tmp_path / name).rename(tmp_path / "moved" / name)
+    config = tiny.config("data.annotations=moved/rows.csv", "data.workers=2")
+    assert plan.plan_run(config, Workdir("moved/run")).start == 4
+
+
+def test_before_the_first_checkpoint_the_config_may_change(workdir):
+    shutil.rmtree(workdir / "checkpoints")
+    assert plan.plan_run(tiny.config("seed=1"), Workdir(workdir)).start == 0
+
+
+lengths = st.tuples(st.integers(0, 30), st.integers(0, 30))
+
+
+@given(lengths, lengths, st.data())
+def test_finished_steps_stay_in_their_stage(wanted, stored, data):
+    done = data.draw(st.integers(0, min(sum(wanted), sum(stored))))
+    first, second = plan.extended(wanted, stored, done)
+    assert (first + second, min(first, done)) == (sum(wanted), min(stored[0], done))
+    assert second >= 0
