@@ -179,9 +179,11 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise InputError("--split applies to --scenes and --annotations, and neither is given.")
     if (args.proposer or args.detector) and not (args.instances or args.gqa or args.scenes):
         raise InputError("--proposer and --detector apply to --instances, --gqa and --scenes.")
-    places = [absolute(path) for path in (*inputs, *filter(None, [args.pairs]))]
+    places = [
+        absolute(path) for path in (*inputs, *filter(None, [args.pairs]), *(args.audited or []))
+    ]
     if len(set(places)) < len(places):
-        raise InputError("A source file is given twice, which would repeat its pairs.")
+        raise InputError("A file is given twice, which would count its pairs twice.")
     if args.output:
         output = epath.Path(args.output).expanduser()
         if output.is_dir() or output.suffix.lower() != ".jsonl":

@@ -98,6 +98,8 @@ class SideBySide(EditedPhoto):
         return canvas
 
     def size(self) -> Size:
+        for photo in (self.original, self.right):
+            photo.size()  # As for any photo, this is where a missing file shows.
         return 1040, 512
 
 

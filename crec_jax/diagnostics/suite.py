@@ -11,7 +11,7 @@ from etils import epath
 
 from crec_jax.diagnostics import edited
 from input_pipeline import boxes, text
-from input_pipeline.boxes import Box
+from input_pipeline.boxes import Box, Size
 from input_pipeline.errors import InputError
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Photo, Record
@@ -81,14 +81,18 @@ def read_suite(
     file = epath.Path(path).expanduser()
     photos = PhotoFinder(file, images)
     pairs: dict[str, Pair] = {}
-    found: set[Photo] = set()
+    sizes: dict[Photo, Size] = {}
     for row in json_lines(file):
         pair = _pair(row, photos, f"pair-{len(pairs) + 1}")
         if pairs.setdefault(pair.id, pair) is not pair:
-            raise row.wrong("id", "an id that no earlier line has")
-        for photo in {side.photo for side in pair.sides} - found:
-            _check_photo(photo, row.origin)
-            found.add(photo)
+            raise InputError(
+                f"{row.origin}: {pair.id!r} is taken; give an id that no earlier line has."
+            )
+        for side in pair.sides:
+            if side.photo not in sizes:
+                sizes[side.photo] = _size(side.photo, row.origin)
+            for box in filter(None, (side.box, *side.region)):
+                boxes.clip_to_photo(box, sizes[side.photo], row.origin)
     if not pairs:
         raise InputError(f"{file} holds no pairs; make some with the `pairs` command.")
     return list(pairs.values())
@@ -148,6 +152,8 @@ def _pair(row: Fields, photos: PhotoFinder, default_id: str) -> Pair:
     )
     if (first.photo, first.prompt) == (second.photo, second.prompt):
         raise InputError(f"{row.origin}: both sides have the same image and prompt; change one.")
+    if first.answer.casefold() == second.answer.casefold():
+        raise InputError(f"{row.origin}: both sides have the same answer; a pair's must differ.")
     checklist = row.values.get("checklist") or {}
     if not isinstance(checklist, dict) or not all(type(v) is bool for v in checklist.values()):
         raise row.wrong("checklist", "an object of true and false values")
@@ -230,10 +236,9 @@ def _thing(row: Fields) -> scenes.Thing:
     return scenes.Thing(**looks, box=_box(row["box"], row, "box"))
 
 
-def _check_photo(photo: Photo, origin: str) -> None:
+def _size(photo: Photo, origin: str) -> Size:
     try:
-        for part in (photo.original, photo.right) if type(photo) is edited.SideBySide else (photo,):
-            part.size()
+        return photo.size()
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
 

@@ -118,7 +118,7 @@ class Claim(NamedTuple):
 def plural(noun: str) -> str:
     """The plural of a noun of one word or several."""
     start, space, last = noun.rpartition(" ")
-    return start + space + ({"sheep": "sheep", "mouse": "mice"}.get(last) or lexicon.plural(last))
+    return start + space + ("mice" if last == "mouse" else lexicon.plural(last))
 
 
 def is_singular(noun: str) -> bool:

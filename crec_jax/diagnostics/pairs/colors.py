@@ -35,7 +35,9 @@ def has_color(image: Image.Image) -> bool:
     red, green, blue = np.asarray(image.resize((_SIDE, _SIDE)), np.float32).reshape(-1, 3).T
     light = np.stack([red + green + blue, np.ones_like(red)], -1)
     tints = np.stack([red - green, green - blue], -1)
-    return bool((tints - light @ np.linalg.lstsq(light, tints)[0]).std() > 3)
+    # A toned photo's tint follows from its lightness, and is never vivid.
+    is_toned = (tints - light @ np.linalg.lstsq(light, tints)[0]).std() <= 3
+    return bool(not is_toned or np.abs(tints).max() > 100)
 
 
 def _names(hue: np.ndarray, saturation: np.ndarray, value: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """A second opinion on the annotations, from the detector of the `photos` preset (OWL-ViT).
 
-The limits are OWL-ViT's customary ones and were not fitted to any suite.
+The limits were set beforehand, and not fitted to any suite.
 """
 
 import functools
@@ -22,7 +22,7 @@ from input_pipeline import boxes
 FOUND = 0.1  # An annotated object needs a detection with this score.
 CONFIDENT = 0.3  # A detection with this score needs an annotation.
 SAME_OBJECT, SAME_PLACE = 0.5, 0.1  # As IoU.
-_TOKENS = 8
+_TOKENS = 12
 
 # A picture and a name give boxes in the picture's pixels, and each one's score for the name.
 Detect = Callable[[Picture, str], tuple[Float[np.ndarray, "T 4"], Float[np.ndarray, " T"]]]
@@ -33,7 +33,7 @@ def check(detect: Detect, picture: Picture, noun: str) -> str:
     if picture.is_drawn:
         return "the scene is drawn, and needs no detector"
     found, scores = detect(picture, noun)
-    things = sorted(picture.find(noun), key=picture.share, reverse=True)
+    things = picture.find(noun)
     overlaps = boxes.iou(np.reshape([thing.box for thing in things], (-1, 1, 4)), found)
     elsewhere = scores[(overlaps < SAME_PLACE).all(0)].max(initial=0)
     if elsewhere >= CONFIDENT:
@@ -52,13 +52,13 @@ class OwlVit:
     def __init__(self, names: list[str]) -> None:
         devices.cache_compiles()
         preset = config.load_config(f"{config.DEFAULT}:photos").photos
-        name, _, revision = preset.owlvit.partition("@")
-        checkpoint = Checkpoint(name, revision or None)
+        checkpoint = Checkpoint.named(preset.owlvit)
         self._side = preset.image_side
         detector, variables = owlvit.load_detector(checkpoint)
         self._encode = functools.partial(jax.jit(detector.apply), variables)
         tower, variables = owlvit.load_text_tower(checkpoint)
-        ids = owlvit.tokenize(owlvit.load_tokenizer(checkpoint), names, _TOKENS)
+        texts = [f"a photo of a {name}" for name in names]  # As OWL-ViT was trained.
+        ids = owlvit.tokenize(owlvit.load_tokenizer(checkpoint), texts, _TOKENS)
         self._texts = jax.jit(tower.apply)(variables, ids)
         self._columns = {name: column for column, name in enumerate(names)}
         self._seen: dict[Picture, tuple[np.ndarray, np.ndarray]] = {}

@@ -8,6 +8,8 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
+import safetensors
+
 from crec_jax.diagnostics.pairs import claims
 from crec_jax.diagnostics.pairs.claims import Claim, Topic
 from crec_jax.diagnostics.pairs.pictures import Picture
@@ -24,23 +26,23 @@ MAX_NAMES = 6  # A photo's largest objects.
 MAX_NEW_TOKENS = 32
 
 _EXAMPLE_PHOTOS = ("one brown dog, two chairs, one bench", "three cups, one white vase, one clock")
-# What to change, and a reply for each example photo.
+# What to change, and for each example photo an object and a reply.
 _TASKS = {
-    "the color": (
-        "The dog is brown. | The dog is black.",
-        "The vase is white. | The vase is blue.",
+    "its color": (
+        ("dog", "The dog is brown. | The dog is black."),
+        ("vase", "The vase is white. | The vase is blue."),
     ),
-    "the position": (
-        "The dog is to the left of the bench. | The dog is to the right of the bench.",
-        "The clock is on the left side. | The clock is on the right side.",
+    "its position": (
+        ("dog", "The dog is to the left of the bench. | The dog is to the right of the bench."),
+        ("clock", "The clock is on the left side. | The clock is on the right side."),
     ),
-    "the number": (
-        "There are two chairs. | There are three chairs.",
-        "There are three cups. | There are two cups.",
+    "their number": (
+        ("bench", "There is one bench. | There are two benches."),
+        ("cup", "There are three cups. | There are two cups."),
     ),
     "a negation": (
-        "There is a bench. | There is no bench.",
-        "The vase is white. | The vase is not white.",
+        ("bench", "There is a bench. | There is no bench."),
+        ("vase", "The vase is white. | The vase is not white."),
     ),
 }
 _FILLERS = frozenset(["a", "an", "the", "to", "of", "is", "are", "exactly", "side", "half"])
@@ -55,14 +57,25 @@ def propose(
     if not names:
         return
     known = {_key(claim.statement()): claim for claim in _claims(names, vocabulary)}
+    for noun, value in itertools.product(names, ("", "many", "some", "no")):
+        claim = Claim(Topic("presence", noun), "present", is_negated=value == "no")
+        known[_key(f"there are {value} {claims.plural(noun)}")] = claim
     objects = ", ".join(_described(picture, name) for name in names)
-    for answer in reply([_chat(objects, task) for task in _TASKS]):
+    # Small models keep to one object only when they are given one. "The" needs it to be alone.
+    alone = [noun for noun in names if len(picture.find(noun)) == 1] or names
+    colored = [noun for noun in alone if picture.find(noun)[0].looks] or alone
+    subjects = colored[0], alone[-1], names[0], alone[0]
+    for answer in reply([_chat(objects, *task) for task in zip(subjects, _TASKS, strict=True)]):
         statements = [key for key in map(_key, re.split(r"[|.\n]", answer)) if key][:2]
         found = [known[key] for key in statements if key in known]
         if len(found) < 2:
             drops["the model's reply fits no template"] += 1
             continue
         first, second = sorted(found, key=lambda claim: claim.is_negated)
+        kind, subject, other = first.topic
+        if kind in ("across", "height") and second.topic == (kind, other, subject):
+            opposite = next(value for value in claims.RELATIONS[kind] if value != second.value)
+            second = second._replace(topic=first.topic, value=opposite)
         changes = first.value != second.value, second.is_negated
         if first.topic != second.topic or first.is_negated or sum(changes) != 1:
             drops["the model changed no factor, or several"] += 1
@@ -85,7 +98,7 @@ def load(name: str) -> Reply:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, use_safetensors=True, dtype="auto" if device == "cuda" else "float32", **options
         ).to(device)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(
             f"Can't load the language model {name!r}: {str(error).splitlines()[0]} "
             "Give a hub name or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct."
@@ -104,10 +117,11 @@ def load(name: str) -> Reply:
     return reply
 
 
-def _chat(objects: str, task: str) -> Chat:
+def _chat(objects: str, subject: str, task: str) -> Chat:
     chat = []
-    for photo, answer in itertools.zip_longest((*_EXAMPLE_PHOTOS, objects), _TASKS[task]):
-        request = f"Photo: {photo}. Write two statements that differ only in {task}."
+    turns = zip((*_EXAMPLE_PHOTOS, objects), (*_TASKS[task], (subject, "")), strict=True)
+    for photo, (noun, answer) in turns:
+        request = f"Photo: {photo}. Write two statements on the {noun} that differ only in {task}."
         chat.append({"role": "user", "content": request})
         if answer:
             chat.append({"role": "assistant", "content": answer})

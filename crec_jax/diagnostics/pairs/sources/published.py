@@ -20,7 +20,7 @@ from crec_jax.diagnostics.pairs.sources.checks import with_photos
 from crec_jax.diagnostics.pairs.verify import YES_NO
 from crec_jax.diagnostics.suite import Pair, Side
 from crec_jax.generation import lexicon
-from input_pipeline import text
+from input_pipeline import boxes, text
 from input_pipeline.errors import InputError
 from input_pipeline.records import AttributeType, Photo, Record
 from input_pipeline.sources import files
@@ -168,22 +168,27 @@ def completed(
     pairs: Iterable[Pair], known: Mapping[Photo, Picture], origin: str, drops: Drops
 ) -> list[Pair]:
     """The pairs whose photos are there, with what COCO's annotations add to them."""
-    found: set[Photo] = set()
+    sizes: dict[Photo, boxes.Size] = {}
 
     def complete(pair: Pair) -> Pair:
-        for photo in {side.photo for side in pair.sides} - found:
-            photo.load()
-            found.add(photo)
+        for side in pair.sides:
+            if side.photo not in sizes:
+                sizes[side.photo] = side.photo.load().size
+            if side.box:
+                boxes.clip_to_photo(side.box, sizes[side.photo], f"{origin}, {pair.evidence[0]}")
         prompts = [side.prompt for side in pair.sides]
-        first, second = (_annotated(side, known.get(side.photo), prompts) for side in pair.sides)
+        first, second = (
+            _annotated(side, known.get(side.photo), sizes[side.photo], prompts)
+            for side in pair.sides
+        )
         return dataclasses.replace(pair, sides=(first, second))
 
     return list(with_photos(list(pairs), complete, origin, drops))
 
 
-def _annotated(side: Side, picture: Picture | None, prompts: list[str]) -> Side:
+def _annotated(side: Side, picture: Picture | None, size: boxes.Size, prompts: list[str]) -> Side:
     """A caption's region is the objects that either caption names."""
-    if picture is None:
+    if picture is None or picture.size != size:
         return side
     entries = lexicon.entries_of(text.split_words(" ".join(prompts)))
     named = {

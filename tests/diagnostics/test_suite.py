@@ -1,0 +1,167 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from crec_jax.diagnostics import edited, suite
+from input_pipeline.errors import InputError
+from input_pipeline.sources.scenes import COLORS
+
+SCENE = {
+    "scene": "s",
+    "objects": [
+        {"size": "small", "fill": "solid", "color": "red", "shape": "square", "box": [0, 0, 28, 28]}
+    ],
+}
+SQUARE = [10, 10, 30, 10, 30, 30, 10, 30]
+
+
+def line(first="a.png", second="a.png", **changes):
+    sides = [
+        {"image": first, "prompt": "Is it red?", "answer": "yes"},
+        {"image": second, "prompt": "Is it blue?", "answer": "no"},
+    ]
+    return {"factor": "attribute", "sides": sides} | changes
+
+
+@pytest.fixture
+def pixels(tmp_path):
+    array = np.random.default_rng(0).integers(0, 255, (40, 60, 3), np.uint8)
+    for name in ("a.png", "000000000007.jpg"):
+        Image.fromarray(array).save(tmp_path / name, "PNG")
+    return array
+
+
+@pytest.fixture
+def read(tmp_path, pixels):
+    def read(*lines):
+        path = tmp_path / "suite.jsonl"
+        path.write_text("\n".join(x if isinstance(x, str) else json.dumps(x) for x in lines))
+        return suite.read_suite(path, tmp_path)
+
+    return read
+
+
+def test_a_line_needs_only_a_factor_and_two_sides(read):
+    (pair,) = read(line(factor=" Attribute"))
+    assert (pair.id, pair.factor, pair.mode) == ("pair-1", "attribute", "prompt")
+    assert not pair.is_high_minimality
+    assert pair.sides[0].record() is None
+    assert pair.sides[0].categories is None
+
+
+def test_every_field_and_kind_of_image_of_version_1_survives_writing(read, tmp_path):
+    images = [
+        {"coco_id": 7},
+        {"mirrored": {"recolored": {"path": "a.png"}, "rgb": [9, 9, 200], "polygons": [SQUARE]}},
+        {"left": {"path": "a.png"}, "right": {"coco_id": 7}},
+        {"recolored": SCENE, "object": 0, "color": "blue"},
+    ]
+    side = {
+        "prompt": "Is the café\u2028red?",
+        "answer": "yes",
+        "choices": ["yes", "no"],
+        "sentence": "Yes.",
+        "factor_words": ["red"],
+        "phrase": "Red café",
+        "box": [1, 2, 3, 4],
+        "region": [[1, 2, 3, 4]],
+        "categories": [],
+    }
+    lines = [
+        {
+            "version": 1,
+            "id": f"p{index}",
+            "factor": "relation",
+            "mode": "mined",
+            "sides": [{"image": image, **side}, {"image": SCENE, **side, "answer": "no"}],
+            "source": "mine",
+            "template": "side",
+            "checklist": {"one_edit": True},
+            "evidence": ["seen"],
+            "minimality": 0.9,
+        }
+        for index, image in enumerate(images)
+    ]
+    pairs = read(*lines)
+    suite.write_suite(tmp_path / "again.jsonl", pairs)
+    assert [json.loads(x) for x in (tmp_path / "again.jsonl").read_text().splitlines()] == lines
+    assert pairs[0].sides[0].record().query == ("red", "cafe")
+    assert pairs[3].photo == pairs[3].sides[1].photo != pairs[3].sides[0].photo
+    assert pairs[3].sides[0].photo.load().getpixel((14, 14)) == COLORS["blue"]
+
+
+def test_windows_line_ends_a_byte_order_mark_and_blank_lines_change_nothing(read):
+    text = json.dumps(line())
+    assert read(f"\ufeff{text}\r", "\r", f"{text}\r") == read(text, text)
+
+
+def test_a_mirrored_side_is_the_mirror_image(read, pixels):
+    (pair,) = read(line(second={"mirrored": "a.png"}))
+    photo = pair.sides[1].photo
+    assert np.array_equal(photo.load(), pixels[:, ::-1])
+    assert np.array_equal(edited.Photo.load(photo), pixels[:, ::-1])  # Through its bytes.
+
+
+def test_recolouring_changes_the_mask_and_nothing_else(read, pixels):
+    (pair,) = read(line(second={"recolored": "a.png", "rgb": [0, 0, 200], "polygons": [SQUARE]}))
+    painted = np.array(pair.sides[1].photo.load())
+    inside = painted[12:29, 12:29]
+    assert not inside[..., :2].any() and inside[..., 2].min() > 80
+    assert inside[..., 2].std() > 10  # The shading stays.
+    painted[10:31, 10:31] = pixels[10:31, 10:31]
+    assert np.array_equal(painted, pixels)
+    other = edited.recolor(pair.photo, (tuple(SQUARE),), (200, 0, 0))
+    assert other != pair.sides[1].photo
+
+
+def with_side(**changes):
+    return line(sides=[line()["sides"][0] | changes, line()["sides"][1]])
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (line(factor="colour"), "factor is 'colour'; expected one of attribute, relation"),
+        (line(second="gone.png"), "Can't read the photo .*gone.png"),
+        (line(second={"mirrored": {"coco_id": 8}}), "Can't find COCO photo 8"),
+        (line(second={"left": "a.png", "right": "gone.png"}), "gone.png"),
+        (line(second={"mirrored": {"left": "gone.png", "right": "a.png"}}), "gone.png"),
+        (line(second="suite.jsonl"), "not an image"),
+        (line(second={"url": "x"}), "expected a path, or one of"),
+        (line(second={"recolored": "a.png", "rgb": [1, 2], "polygons": []}), "three numbers"),
+        (line(second={"recolored": "a.png", "rgb": [1, 2, 3], "polygons": [[1]]}), "corners"),
+        (line(second={"recolored": SCENE, "object": 1, "color": "red"}), "object is 1"),
+        (line(version=2), "Upgrade crec_jax"),
+        (line(id="pair-1"), "an id that no earlier line has"),
+        (line(sides=[]), "two sides"),
+        (line(minimality=2), "from 0 to 1"),
+        (line(checklist={"a": "yes"}), "true and false"),
+        (with_side(prompt="Is it blue?"), "same image and prompt"),
+        (with_side(answer="No"), "same answer"),
+        (with_side(prompt=" "), "prompt is ' '"),
+        (with_side(prompt="x" * 5000), "at most 4000"),
+        (with_side(phrase="?!"), "empty"),
+        (with_side(region=[1, 2, 3, 4]), "four numbers"),
+        (with_side(box=[5, 5, 1, 9]), "no area"),
+        (with_side(region=[[0, 0, 500, 9]]), "outside its 60 x 40 photo"),
+        ('{"factor": ', "not valid JSON"),
+        ("[1]", "named fields"),
+    ],
+)
+def test_a_bad_line_is_named_with_its_cause(read, bad, message):
+    with pytest.raises(InputError, match=f"suite.jsonl, line 2.*{message}"):
+        read(line(), bad)
+
+
+def test_an_empty_file_is_refused(read):
+    with pytest.raises(InputError, match="holds no pairs"):
+        read("")
+
+
+def test_the_high_minimality_subset_starts_at_nine_tenths(read):
+    (pair,) = read(line(minimality=0.9))
+    assert pair.is_high_minimality
+    assert not dataclasses.replace(pair, minimality=6 / 7).is_high_minimality
