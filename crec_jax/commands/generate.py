@@ -75,10 +75,15 @@ def run(args: argparse.Namespace) -> None:
     output = epath.Path(args.output).expanduser()
     _check_output(output, [*args.annotations, *filter(None, [args.instances])])
     records = read_annotations(args.annotations, args.images)
-    if args.instances and settings.method == "paper":
-        _log.warning("--method=paper checks nothing against the photo; --instances is unused.")
-    is_checked = args.instances and settings.method != "paper"
-    instances = read_instances(args.instances) if is_checked else None
+    instances = None
+    if settings.method == "paper":
+        from crec_jax import devices  # Only this method needs JAX.
+
+        devices.cache_compiles()
+        if args.instances:
+            _log.warning("--method=paper checks nothing against the photo; --instances is unused.")
+    elif args.instances:
+        instances = read_instances(args.instances)
 
     journal = Journal(output.with_name(output.name + ".partial"))
     outcomes = pipeline.generate(records, settings, instances, args.split, journal)

@@ -17,6 +17,7 @@ _PLURALS = {
     "knife": "knives",
     "person": "people",
     "scarf": "scarves",
+    "sheep": "sheep",
     "shelf": "shelves",
     "tomato": "tomatoes",
 }
@@ -97,6 +98,17 @@ def is_general(concept: str) -> bool:
     return concept in _GENERAL
 
 
+def plural(word: str) -> str:
+    """The plural of a countable noun."""
+    if word in _PLURALS:
+        return _PLURALS[word]
+    if word.endswith("man") and word != "human":
+        return word[:-2] + "en"
+    if re.search(r"[^aeiou]y$", word):
+        return word[:-1] + "ies"
+    return word + ("es" if word.endswith(("s", "x", "ch", "sh")) else "s")
+
+
 def _forms(word: str, group: Group) -> Iterator[tuple[str, str]]:
     """The word's spellings, each with its form."""
     if group.type != AttributeType.HEAD_NOUN:
@@ -108,7 +120,7 @@ def _forms(word: str, group: Group) -> Iterator[tuple[str, str]]:
     else:
         yield word, "plain"
         if word != "sheep":
-            yield _plural(word), "plural"
+            yield plural(word), "plural"
 
 
 def _degree(word: str, group: Group) -> str:
@@ -117,16 +129,6 @@ def _degree(word: str, group: Group) -> str:
     if word.endswith(("est", "most")):
         return "superlative"
     return "comparative" if word.endswith("er") else "plain"
-
-
-def _plural(word: str) -> str:
-    if word in _PLURALS:
-        return _PLURALS[word]
-    if word.endswith("man") and word != "human":
-        return word[:-2] + "en"
-    if re.search(r"[^aeiou]y$", word):
-        return word[:-1] + "ies"
-    return word + ("es" if word.endswith(("s", "x", "ch", "sh")) else "s")
 
 
 def _read() -> tuple[dict[str, Entry], dict[str, frozenset[str]], frozenset[str]]:

@@ -30,6 +30,9 @@ class Ranker:
         if not path.exists():
             raise InputError(f"{path} is missing; save the model's tokenizer beside it.")
         self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        # A saved tokenizer remembers these from its last use.
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
 
     def rank(self, slots: Sequence[Slot]) -> list[list[str]]:
         """For each slot, the N' tokens with the highest score, best first.
@@ -38,10 +41,14 @@ class Ranker:
         probabilities at its pieces.
         """
         mask = self._tokenizer.token_to_id("[MASK]")
-        sentences, positions, starts = [], [], []
+        assert mask is not None
+        sentences: list[list[int]] = []
+        positions, starts = [], []
         for query, index in slots:
             encoding = self._tokenizer.encode(list(query), is_pretokenized=True)
-            ids, (first, end) = encoding.ids, encoding.word_to_tokens(index)
+            pieces = encoding.word_to_tokens(index)
+            assert pieces is not None  # An unknown word is one piece, [UNK].
+            ids, (first, end) = encoding.ids, pieces
             if len(ids) > self._model.module.max_length:
                 raise InputError(
                     f"The query {' '.join(query[:8])!r}... has {len(ids)} word pieces; BERT reads "
@@ -59,7 +66,7 @@ class Ranker:
             denominator = special.logsumexp([piece[likeliest] for piece in with_word], axis=0)
             scores = in_context[likeliest] - (denominator - np.log(len(with_word)))  # Eq. 1.
             best = likeliest[np.argsort(-scores)[:KEPT]]
-            ranked.append([self._tokenizer.id_to_token(token) for token in best])
+            ranked.append([self._tokenizer.id_to_token(token) or "" for token in best])
         return ranked
 
 

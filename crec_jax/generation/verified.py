@@ -1,5 +1,6 @@
 """The default method: edits from the lexicon, verified against the photo, then balanced."""
 
+import collections
 import dataclasses
 import logging
 import random
@@ -121,15 +122,13 @@ def _build_scenes(
     groups: dict[Photo, list[Expression]] = {}
     for expression in expressions:
         groups.setdefault(expression.record.photo, []).append(expression)
-    listed = {
-        photo: instances.get(photo.key) if instances and isinstance(photo.key, int) else None
-        for photo in groups
-    }
+    listed = _match(list(groups), instances or {})
     missing = [photo.name for photo in groups if listed[photo] is None]
     if instances is not None and len(missing) == len(groups):
         raise InputError(
             f"--instances lists none of the annotations' photos ({some_of(missing, 3)}); "
-            "give the instances file of these photos, or leave the flag out."
+            "photos are matched by COCO id, or else by file_name. Give the instances file of "
+            "these photos, or leave the flag out."
         )
     if missing:
         _log.warning(
@@ -139,3 +138,29 @@ def _build_scenes(
             len(groups),
         )
     return {photo: Scene(group, listed[photo]) for photo, group in groups.items()}
+
+
+def _match(
+    photos: Sequence[Photo], instances: Mapping[int, PhotoInstances]
+) -> dict[Photo, PhotoInstances | None]:
+    """COCO's photos go by id, and others by the longest `file_name` that their path ends in."""
+    named = collections.defaultdict(list)
+    for listed in instances.values():
+        if listed.file_name:
+            named[listed.file_name.replace("\\", "/").removeprefix("./").lstrip("/")].append(listed)
+    matches: dict[Photo, PhotoInstances | None] = {}
+    claims: dict[str, Photo] = {}
+    for photo in photos:
+        if isinstance(photo.key, int):
+            matches[photo] = instances.get(photo.key)
+            continue
+        parts = photo.key.split("/")
+        endings = ("/".join(parts[start:]) for start in range(len(parts)))
+        name = next((ending for ending in endings if ending in named), None)
+        if name and (len(named[name]) > 1 or claims.setdefault(name, photo) != photo):
+            raise InputError(
+                f"The file_name {name!r} of --instances stands for more than one photo, among "
+                f"them {photo.name}; add each photo's folder to its file_name."
+            )
+        matches[photo] = named[name][0] if name else None
+    return matches

@@ -10,6 +10,7 @@ import pytest
 from crec_jax.commands import generate as command
 from crec_jax.evaluation import text_only
 from crec_jax.generation import lexicon, parsing, pipeline
+from crec_jax.generation.journal import Journal
 from input_pipeline.errors import InputError
 from input_pipeline.records import AttributeType
 from input_pipeline.sources import read_annotations
@@ -57,15 +58,17 @@ def test_a_split_is_the_same_alone_as_among_others(annotations, tmp_path):
     assert json.loads((tmp_path / "val.json").read_text()) == {"val": everything["val"]}
 
 
-def test_another_process_writes_the_same_bytes_without_jax(annotations, tmp_path):
+def test_another_process_resumes_to_the_same_bytes_without_jax(annotations, tmp_path, monkeypatch):
+    monkeypatch.setattr(Journal, "discard", lambda _: None)
     flags = ["--annotations", str(annotations), "--hard-positives=1", "--output"]
     run(*flags, tmp_path / "a.json")
     run(*flags, tmp_path / "seeded.json", "--seed=1")
+    (tmp_path / "a.json.partial").rename(tmp_path / "b.json.partial")
     script = (
         "import argparse, sys\n"
         "from crec_jax.commands import generate\n"
         "parser = argparse.ArgumentParser(); generate.add_arguments(parser)\n"
-        "generate.run(parser.parse_args()); assert 'jax' not in sys.modules"
+        "generate.run(parser.parse_args()); assert not {'jax', 'spacy'} & set(sys.modules)"
     )
     environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(
@@ -114,6 +117,38 @@ def test_own_photos_keep_their_paths_and_a_move_is_pointed_out(tmp_path, caplog)
     assert "--images" not in caplog.text
     run("--annotations", table, "--output", tmp_path / "elsewhere" / "pairs.json")
     assert "give --images" in caplog.text
+
+
+def own_data(folder, file_names):
+    """A cow in a/1.jpg and in b/1.jpg; the second listed photo also holds a horse."""
+    rows = "".join(f"{name}/1.jpg,brown cow,1,1,9,9\n" for name in "ab")
+    (folder / "mine.csv").write_text("image,query,x1,y1,x2,y2\n" + rows)
+    objects = [(0, 1, 1), (1, 1, 1), (1, 2, 11)][: 2 * len(file_names) - 1]
+    instances = {
+        "images": [
+            {"id": i, "width": 20, "height": 20, "file_name": name}
+            for i, name in enumerate(file_names)
+        ],
+        "categories": [{"id": 1, "name": "cow"}, {"id": 2, "name": "Horse"}],
+        "annotations": [
+            {"id": i, "image_id": image, "category_id": category, "bbox": [x, 1, 8, 8]}
+            for i, (image, category, x) in enumerate(objects)
+        ],
+    }
+    (folder / "instances.json").write_text(json.dumps(instances))
+    return read_annotations([folder / "mine.csv"]), read_instances(folder / "instances.json")
+
+
+def test_own_photos_meet_their_objects_by_file_name(tmp_path, generate):
+    outcomes = generate(*own_data(tmp_path, ["./a/1.jpg", "b\\1.jpg"]), negatives=99, seed=1)
+    alone, beside_horse = ({e.word for e in o.edits + o.spares} for o in outcomes)
+    assert "horse" in alone - beside_horse
+
+
+@pytest.mark.parametrize("file_names", [["1.jpg"], ["a/1.jpg", "a/1.jpg"]])
+def test_a_file_name_that_fits_two_photos_is_refused(tmp_path, generate, file_names):
+    with pytest.raises(InputError, match="stands for more than one photo"):
+        generate(*own_data(tmp_path, file_names))
 
 
 @pytest.mark.parametrize(

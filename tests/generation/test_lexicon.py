@@ -22,6 +22,13 @@ def test_canonical_words(word, concept):
     assert lexicon.canonical(word) == concept
 
 
+def test_plurals():
+    words = ["cow", "bus", "lady", "boy", "woman", "human", "knife", "sheep"]
+    assert (
+        " ".join(map(lexicon.plural, words)) == "cows buses ladies boys women humans knives sheep"
+    )
+
+
 def test_overlap_is_symmetric_but_not_transitive():
     for concept in {entry.concept for entry in lexicon.entries()}:
         assert all(concept in lexicon.overlapping(c) for c in lexicon.overlapping(concept))
