@@ -37,11 +37,13 @@ def draw_results(
     """
     photo = load_image(image)
     side = side or int(np.clip(max(photo.size), _SMALLEST, _LARGEST))
-    boxed = draw_boxes(photo, [result.box for result in results], side, targets, numbered=True)
+    boxes = [result.box for result in results if result.box]
+    boxed = draw_boxes(photo, boxes, side, targets, numbered=True)
     font = _font(side)
     # A narrow photo must still leave room for the words.
     width = max(boxed.width, side * 2 // 3)
-    legend = [_caption(result, place, width, font) for place, result in enumerate(results)]
+    places = np.cumsum([result.found for result in results], dtype=int) - 1
+    legend = [_caption(x, place, width, font) for x, place in zip(results, places, strict=True)]
     return _stacked([boxed, *legend], width, margin=round(font.size / 2))
 
 
@@ -57,9 +59,7 @@ def draw_boxes(
     scale = np.tile(np.divide(picture.size, photo.size), 2)
     pen, font, stroke = ImageDraw.Draw(picture), _font(side), max(2, side // 100)
     badges: list[tuple[float, float]] = []
-    for place, box in enumerate(boxes):
-        if box is None:
-            continue
+    for place, box in enumerate(filter(None, boxes)):
         x1, y1, x2, y2 = box * scale
         pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), None, _color(place), stroke)
         size = _badge_side(font)
@@ -68,8 +68,7 @@ def draw_boxes(
         badges.append((x1, y1))
     for target in targets:
         _dashed(pen, scale * target, max(1, stroke // 2))
-    places = [place for place, box in enumerate(boxes) if box is not None]
-    for place, corner in zip(places, badges, strict=True) if numbered else ():
+    for place, corner in enumerate(badges if numbered else ()):
         _badge(pen, corner, str(place + 1), _color(place), _INK, font)
     return picture
 

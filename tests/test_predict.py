@@ -9,15 +9,18 @@ import jax
 import numpy as np
 import pytest
 import skimage.data
+from etils import epath
 from PIL import ExifTags, Image
 
 from crec_jax.evaluation.calibration import Calibration
+from crec_jax.evaluation.study import study
 from crec_jax.main import main
 from crec_jax.photos.encoders import Encoders
 from crec_jax.predict import Predictor
 from crec_jax.workdir import TrainedModel
 from input_pipeline.boxes import iou
 from input_pipeline.errors import InputError
+from input_pipeline.sources import read_annotations
 from input_pipeline.sources.scenes import make_scene
 
 SCENE = make_scene("test").load().resize((160, 120), Image.Resampling.NEAREST)
@@ -35,8 +38,16 @@ def grid(grid_model):
 
 
 @pytest.fixture(scope="module")
-def shipped():
-    return Predictor.load()
+def shipped_model(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CREC_CACHE", str(tmp_path_factory.mktemp("features")))
+        # The predictor's shapes, so that evaluation shares its compiles.
+        yield TrainedModel.load(None, {"eval.photos_per_device": 1, "eval.queries_per_device": 1})
+
+
+@pytest.fixture(scope="module")
+def shipped(shipped_model):
+    return Predictor(shipped_model)
 
 
 @pytest.fixture(params=["grid", "shipped"])
@@ -164,11 +175,26 @@ def test_the_grid_model_steps_over_unknown_words(grid, caplog):
     assert "not checked: hollwo, xqzvk" in caplog.text
 
 
-def test_a_typo_is_no_reason_for_the_shipped_model_to_reject(shipped, astronaut):
-    typos = ["woman in ornage suit", "womn in orange suit", "woman in orange xqzvk suit"]
-    *kept, wrong = shipped.predict(astronaut, [*typos, "woman in green siut"])
-    assert [result.found for result in kept] == [True] * 3
-    assert wrong.mismatch == "green"
+def test_the_shipped_model_neither_blames_a_typo_nor_rejects_for_it(shipped, astronaut):
+    typos = ["blakc helmet", "black xqzvk helmet", "dog on teh lfet"]
+    first, second, wrong = shipped.explain(astronaut, typos)
+    assert (first.result.found, second.result.found, wrong.result.mismatch) == (True, True, "dog")
+    assert [word for word, _ in second.blame] == ["black", "helmet"]
+
+
+def test_the_shipped_model_evaluates_as_it_predicts(shipped_model, shipped, tmp_path):
+    Image.fromarray(skimage.data.coffee()).save(tmp_path / "coffee.jpg")
+    SCENE.save(tmp_path / "scene.png")
+    (data := tmp_path / "rows.csv").write_text(
+        "image,query,x1,y1,x2,y2\n"
+        "coffee.jpg,cup,170,18,411,305\ncoffee.jpg,dog,,,,\nscene.png,dog,,,,\n"
+    )
+    study(shipped_model, "it", {"mine": read_annotations([data])}, set(), epath.Path(tmp_path))
+    scores = json.loads((tmp_path / "results.json").read_text())["mine"]
+    assert (scores["count"], scores["acc_cf"]) == (3, 100)
+    row = json.loads((tmp_path / "predictions.jsonl").read_text().splitlines()[0])
+    (result,) = shipped.predict(tmp_path / "coffee.jpg", "cup")
+    assert (result.probability, *result.box) == pytest.approx((row["probability"], *row["box"]))
 
 
 @pytest.mark.parametrize(

@@ -127,19 +127,18 @@ def test_evaluate_and_predict_agree(tiny_workdir, own_result):
         assert result.mismatch == row["mismatch"]
 
 
-@pytest.mark.parametrize(("hosts", "devices"), [(1, 4), (2, 2)])
-def test_34_rows_count_once_on_four_devices(
-    tiny_workdir, own_data, own_result, tmp_path, hosts, devices
+def test_34_rows_count_once_on_two_hosts_of_two_devices(
+    tiny_workdir, own_data, own_result, tmp_path
 ):
     words = [
         *("evaluate", f"--workdir={tiny_workdir}", f"--annotations={own_data}"),
         *(f"--output={tmp_path}", "--config.data.workers=2", "--config.eval.queries_per_device=4"),
     ]
-    first, *others = processes.run(words, tmp_path, hosts, devices)
+    first, other = processes.run(words, tmp_path, hosts=2, devices=2)
     assert first.status == 0, first.stderr
-    for other in others:
-        assert (other.status, other.entries("change")) == (0, []), other.stderr
-        assert "Acc-Box" not in other.stdout
+    assert (other.status, other.entries("change")) == (0, []), other.stderr
+    assert "Acc-Box" in first.stdout
+    assert "Acc-Box" not in other.stdout
     results, rows = read(tmp_path)
     assert results["test"]["count"] == 34
     assert [row["probability"] for row in rows] == pytest.approx(

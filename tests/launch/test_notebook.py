@@ -12,6 +12,7 @@ COLAB = """
 import sys, types, skimage.data, PIL.Image
 def upload():
     PIL.Image.fromarray(skimage.data.astronaut()[:500]).save("mine.png")
+    del sys.modules["google.colab"]  # Or JAX would look for the rest of Colab.
     return {"mine.png": b""}
 sys.modules["google.colab"] = types.SimpleNamespace(files=types.SimpleNamespace(upload=upload))
 """
