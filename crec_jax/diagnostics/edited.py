@@ -64,7 +64,7 @@ class Recolored(EditedPhoto):
             return image
         light = np.asarray(image.convert("L"), np.float32) + _SHADING_FLOOR
         shading = (light / np.median(light[inside > 0])) ** _SHADING_POWER
-        paint = shading.clip(*_SHADING_RANGE)[..., None] * np.float32(self.rgb)
+        paint = shading.clip(*_SHADING_RANGE)[..., None] * np.array(self.rgb, np.float32)
         soft = np.minimum(inside, np.asarray(mask.filter(ImageFilter.BoxBlur(1))))
         painted = Image.fromarray(paint.clip(0, 255).astype(np.uint8))
         return Image.composite(painted, image, Image.fromarray(soft))

@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -183,15 +184,17 @@ def _side(row: Fields, photos: PhotoFinder) -> Side:
     region = row.items("region") if "region" in row else []
     return Side(
         photo=_photo(row, "image", photos),
-        prompt=row.text("prompt"),
-        answer=str(row["answer"]) if type(row["answer"]) is int else row.text("answer"),
+        prompt=_plain(row.text("prompt")),
+        answer=str(row["answer"]) if type(row["answer"]) is int else _plain(row.text("answer")),
         choices=_texts(row, "choices"),
         sentence=_optional_text(row, "sentence"),
         factor_words=_texts(row, "factor_words"),
         phrase=phrase,
         box=_box(row["box"], row, "box") if "box" in row else None,
         region=tuple(_box(value, row, "region") for value in region),
-        categories=_texts(row, "categories") if "categories" in row else None,
+        categories=tuple(map(str.lower, _texts(row, "categories")))
+        if "categories" in row
+        else None,
     )
 
 
@@ -222,7 +225,7 @@ def _photo(parent: Fields, name: str, photos: PhotoFinder) -> Photo:
         if not all(map(is_polygon, row.items("polygons"))):
             raise row.wrong("polygons", "lists of x, y, x, y, ... with three corners or more")
         polygons = tuple(map(tuple, row["polygons"]))
-        return edited.recolor(original, polygons, tuple(row["rgb"]))
+        return edited.recolor(original, polygons, tuple(map(round, row["rgb"])))
     raise parent.wrong(name, "a path, or one of coco_id, scene, mirrored, recolored and left")
 
 
@@ -251,14 +254,19 @@ def _one_of(row: Fields, name: str, allowed: tuple[str, ...]) -> str:
 
 
 def _optional_text(row: Fields, name: str) -> str | None:
-    return row.text(name) if name in row and row[name] != "" else None
+    return _plain(row.text(name)) if name in row and row[name] != "" else None
 
 
 def _texts(row: Fields, name: str) -> tuple[str, ...]:
     values = row.items(name) if name in row else []
     if not all(isinstance(value, str) for value in values):
         raise row.wrong(name, "a list of texts")
-    return tuple(values)
+    return tuple(map(_plain, values))
+
+
+def _plain(written: str) -> str:
+    """One spelling of spaces and accents, since a model's tokenizer tells them apart."""
+    return " ".join(unicodedata.normalize("NFC", written).split())
 
 
 def _box(value: Any, row: Fields, name: str) -> Box:

@@ -38,7 +38,9 @@ def pixels(tmp_path):
 def read(tmp_path, pixels):
     def read(*lines):
         path = tmp_path / "suite.jsonl"
-        path.write_text("\n".join(x if isinstance(x, str) else json.dumps(x) for x in lines))
+        path.write_text(
+            "\n".join(x if isinstance(x, str) else json.dumps(x) for x in lines), "utf-8"
+        )
         return suite.read_suite(path, tmp_path)
 
     return read
@@ -60,7 +62,7 @@ def test_every_field_and_kind_of_image_of_version_1_survives_writing(read, tmp_p
         {"recolored": SCENE, "object": 0, "color": "blue"},
     ]
     side = {
-        "prompt": "Is the café\u2028red?",
+        "prompt": "Is the café red?",
         "answer": "yes",
         "choices": ["yes", "no"],
         "sentence": "Yes.",
@@ -154,6 +156,18 @@ def with_side(**changes):
 def test_a_bad_line_is_named_with_its_cause(read, bad, message):
     with pytest.raises(InputError, match=f"suite.jsonl, line 2.*{message}"):
         read(line(), bad)
+
+
+def test_spaces_accents_and_numbers_have_one_spelling(read):
+    def spelt(prompt, category, red):
+        image = {"recolored": "a.png", "rgb": [red, 0, 0], "polygons": [SQUARE]}
+        return json.dumps(
+            with_side(prompt=prompt, categories=[category], image=image), ensure_ascii=False
+        )
+
+    assert read(spelt("A\u00a0cafe\u0301\u2028door", " TV", 9.0)) == read(
+        spelt("A café door", "tv", 9)
+    )
 
 
 def test_an_empty_file_is_refused(read):

@@ -15,8 +15,8 @@ from etils import epath
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from sklearn.metrics import cohen_kappa_score
 
-from crec_jax.diagnostics.pairs.summary import table
 from crec_jax.diagnostics.suite import FACTORS, Pair, Side
+from crec_jax.evaluation.table import Table
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.files import write_atomically
 from input_pipeline.sources import files, tables
@@ -115,7 +115,7 @@ def report(sheets: Sequence[dict[str, Verdict]]) -> str:
         factors[pair].add(verdict.factor)
     if mixed := [pair for pair in factors if len(factors[pair]) > 1]:
         raise InputError(f"The sheets give {some_of(mixed)} two factors; are they of one suite?")
-    rows = [["", "pairs", "pass", "kappa"]]
+    rows = []
     for name in (*FACTORS, "all"):
         parts = [{p: v.passes for p, v in s.items() if name in (v.factor, "all")} for s in sheets]
         votes = [passes for part in parts for passes in part.values()]
@@ -129,7 +129,7 @@ def report(sheets: Sequence[dict[str, Verdict]]) -> str:
                 f"{sum(defined) / len(defined):.2f}" if defined else "n/a",
             ]
         )
-    return table(rows)
+    return Table("The audit", ["", "pairs", "pass", "kappa"], rows).text()
 
 
 def _kappa(first: dict[str, bool], second: dict[str, bool]) -> float | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from crec_jax.diagnostics.suite import FACTORS, MODES, Pair
 from crec_jax.evaluation import text_only
+from crec_jax.evaluation.table import Table
 from input_pipeline import text
 from input_pipeline.records import Record
 from input_pipeline.sources.scenes import Scene
@@ -14,10 +15,11 @@ def summarize(pairs: Sequence[Pair], drops: Mapping[str, int]) -> str:
     groups = {factor: [p for p in pairs if p.factor == factor] for factor in FACTORS}
     sources = list(dict.fromkeys(pair.source for pair in pairs))
     columns = [_column(group, sources) for group in (*groups.values(), pairs)]
-    rows = [["", *FACTORS, "all"]] + [[name, *(c[name] for c in columns)] for name in columns[0]]
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    table = Table("The suite", ["", *FACTORS, "all"], rows).text()
     reasons = sorted((item for item in drops.items() if item[1]), key=lambda item: -item[1])
     lines = [f"{count:>9,}  {reason}" for reason, count in reasons]
-    return "\n".join([table(rows), *(["", "Left out", *lines] if lines else [])])
+    return "\n".join([table, *(["", "Left out", *lines] if lines else [])])
 
 
 def text_only_accuracy(pairs: Sequence[Pair]) -> float | None:
@@ -35,15 +37,6 @@ def text_only_accuracy(pairs: Sequence[Pair]) -> float | None:
                 box = (0, 0, 1, 1) if side.answer == "yes" else None
                 rows.append(Record(fold, text.split_words(side.prompt), box, ""))
     return text_only.accuracy(rows)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Names on the left, and figures aligned on the right."""
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in rows
-    )
 
 
 def _column(pairs: Sequence[Pair], sources: Sequence[str]) -> dict[str, str]:

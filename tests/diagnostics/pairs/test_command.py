@@ -47,7 +47,7 @@ def test_ones_own_coco_file(make, instances):
     found = answers(pair for pair in pairs if pair.mode in ("prompt", "mined"))
     assert found["1.png", "Is the bus red?"] == "yes"
     assert found["2.png", "What color is the bus?"] == "blue"
-    assert found["2.png", "Is it true that the bus is not on the right side of the image?"] == "no"
+    assert found["2.png", "Is the bus on the left side of the image?"] == "no"
     assert {pair.mode for pair in pairs} == {"prompt", "mined", "mirrored", "recolored"}
     assert {side.categories for pair in pairs for side in pair.sides} == {("bus",)}
 

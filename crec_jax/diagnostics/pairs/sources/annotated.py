@@ -156,7 +156,7 @@ def _is_covered(thing: Thing, picture: Picture) -> bool:
         np.asarray(edited.draw_mask(sum(map(_outline, group), ()), picture.size).crop(thing.box))
         for group in ([thing], others)
     )
-    return np.count_nonzero(own & theirs) > _MAX_COVERED * np.count_nonzero(own)
+    return bool(np.count_nonzero(own & theirs) > _MAX_COVERED * np.count_nonzero(own))
 
 
 def _outline(thing: Thing) -> tuple[edited.Polygon, ...]:
