@@ -6,7 +6,9 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import platformdirs
+from jax.experimental import multihost_utils
 
 from input_pipeline.errors import InputError
 
@@ -64,8 +66,20 @@ def join_cluster(args: argparse.Namespace) -> None:
                 "--distributed found no TPU pod or Slurm job. "
                 "Give --coordinator, --num_processes and --process_id."
             ) from error
-    if jax.distributed.is_initialized() and jax.process_index() > 0:
-        logging.disable(logging.INFO)  # Host 0 speaks for all, unless something is wrong.
+    if jax.distributed.is_initialized():
+        _connect_devices()
+        if jax.process_index() > 0:
+            logging.disable(logging.INFO)  # Host 0 speaks for all, unless something is wrong.
+
+
+def _connect_devices() -> None:
+    """Runs each kind of collective once, while the hosts are still in step.
+
+    CPU hosts get only 30 s to meet for the first one, and later one may be compiling for longer.
+    """
+    multihost_utils.sync_global_devices("joined")
+    add = jax.pmap(lambda x: jax.lax.psum(x, "devices"), "devices")
+    jax.block_until_ready(add(np.zeros(jax.local_device_count(), np.float32)))
 
 
 def cache_compiles() -> None:

@@ -127,6 +127,12 @@ def _log_to_stderr() -> None:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
+def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """After a failed save or load, each of TensorStore's pending writes or reads would add one."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
+
+
 def _exit(status: int) -> None:
     """A host that fails skips JAX's shutdown barrier, since the others are waiting for it."""
     jax = sys.modules.get("jax")
@@ -138,6 +144,7 @@ def _exit(status: int) -> None:
 
 
 if __name__ == "__main__":
+    sys.unraisablehook = _report_unraisable
     try:
         _exit(main())
     except Exception:
