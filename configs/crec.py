@@ -86,11 +86,12 @@ def defaults() -> ConfigDict:
     binding.margin = 0.5  # The cosine distance by which an edit should move its stream.
 
     config.optimizer = optimizer = ConfigDict()
-    optimizer.learning_rate = 8e-3
+    optimizer.name = "muon"  # For hidden layers, with Adam for the rest. Or "adam" for all.
+    optimizer.learning_rate = 1e-2
     optimizer.beta1 = 0.9
     optimizer.beta2 = 0.98
     optimizer.epsilon = 1e-9
-    optimizer.weight_decay = 0.0
+    optimizer.weight_decay = 0.05
     optimizer.clip_norm = 0.15
     optimizer.ema_decay = 0.9997
     # The schedule runs once in each stage. Its times are shares of that stage.
@@ -101,7 +102,7 @@ def defaults() -> ConfigDict:
 
     config.train = train = ConfigDict()
     train.epochs = (1.0, 3.0)  # On true queries, then on pairs.
-    train.num_steps = 3000  # Over both stages, in the epochs' proportion; 0 goes by the epochs.
+    train.num_steps = 2000  # Over both stages, in the epochs' proportion; 0 goes by the epochs.
     train.batch_size = 128  # Queries, over all devices of all hosts.
     train.queries_per_photo = 8
     train.counterfactuals = True  # False is Table 7's "no C-Train".
@@ -117,10 +118,11 @@ def defaults() -> ConfigDict:
 
 
 def scenes_long(config: ConfigDict) -> None:
-    """More scenes and more steps."""
-    config.scenes.train = 20000
-    config.data.holdout = 0.015
-    config.train.update(epochs=(1.0, 11.0), num_steps=12000, checkpoint_every=2000)
+    """A wider model, more scenes and more steps."""
+    config.scenes.train = 12000
+    config.data.holdout = 0.02
+    config.model.update(width=48, text_width=48)
+    config.train.update(epochs=(1.0, 9.0), num_steps=4000, checkpoint_every=1000)
 
 
 def real_photos(config: ConfigDict) -> None:
@@ -138,8 +140,8 @@ def small(config: ConfigDict) -> None:
     config.data.update(image_size=128, min_scale=0.8, holdout=0.05)
     config.model.update(backbone_widths=(8, 16, 32, 64, 96), backbone_depths=(1, 1, 1, 1))
     config.model.update(word_width=64, width=48, dropout=0.1)
-    config.optimizer.learning_rate = 2e-3
-    config.train.update(epochs=(30.0, 3.0), batch_size=64)
+    config.optimizer.learning_rate = 5e-3
+    config.train.update(epochs=(20.0, 2.0), batch_size=64)
 
 
 def paper(config: ConfigDict) -> None:
@@ -158,7 +160,7 @@ def paper(config: ConfigDict) -> None:
         width=512,
     )
     config.loss.word_weight = 0.0
-    config.optimizer.update(learning_rate=1e-4, schedule="steps")
+    config.optimizer.update(name="adam", learning_rate=1e-4, weight_decay=0.0, schedule="steps")
     config.train.update(batch_size=32, queries_per_photo=2, log_every=100, checkpoint_every=2000)
     config.eval.update(photos_per_device=4, queries_per_device=4)
 
@@ -181,7 +183,7 @@ def photos(config: ConfigDict) -> None:
     head.alpha = 0.25  # Eq. 5, for the counterfactual head.
     config.data.holdout = 0.08
     config.loss.update(counterfactual_weight=0.5, contrastive_weight=0.2, word_weight=1.0)
-    config.optimizer.update(learning_rate=3e-3, weight_decay=0.05, clip_norm=1.0)
+    config.optimizer.update(name="adam", learning_rate=3e-3, weight_decay=0.05, clip_norm=1.0)
     config.train.update(epochs=(3.0, 4.0), batch_size=64, checkpoint_every=1000)
 
 
@@ -193,5 +195,5 @@ def lvlm(config: ConfigDict) -> None:
     host.model = "HuggingFaceTB/SmolVLM-256M-Instruct"
     host.layer = 28  # The module sits before this decoder layer, of 0 to 29.
     config.binding.update(kind="full", width=64)
-    config.optimizer.update(learning_rate=1e-3, clip_norm=1.0)
+    config.optimizer.update(name="adam", learning_rate=1e-3, weight_decay=0.0, clip_norm=1.0)
     config.train.update(epochs=(0.0, 2.0), num_steps=0, batch_size=16, queries_per_photo=2)

@@ -19,6 +19,7 @@ _CHOICES = {
     "dtype": ("auto", "float32", "bfloat16"),
     "model.attention": ("paper", "release"),
     "model.fusion": ("parallel", "text_only", "text_first", "attribute_first"),
+    "optimizer.name": ("adam", "muon"),
     "optimizer.schedule": ("steps", "cosine"),
 }
 _POSITIVE = [

@@ -1,4 +1,4 @@
-"""Adam with the release's schedule, which starts afresh in each stage."""
+"""Adam or Muon, with the release's schedule, which starts afresh in each stage."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,9 @@ import optax
 from jaxtyping import Array, Float, Int
 from ml_collections import ConfigDict
 
-from crec_jax.training.packing import Packed
+from crec_jax.training.muon import muon_steps
+from crec_jax.training.packing import Packed, pack, unpack
+from crec_jax.training.state import Weights
 
 
 def learning_rate(
@@ -26,12 +28,18 @@ def learning_rate(
     return config.learning_rate * warmup * decay
 
 
-def update(config: ConfigDict, state: Any, grads: Packed, rate: Float[Array, ""]) -> Any:
-    """Clips the gradient and takes an Adam step on a packed `TrainState`."""
+def update(
+    config: ConfigDict, state: Any, grads: Packed, rate: Float[Array, ""], like: Weights
+) -> Any:
+    """Clips the gradient and takes a step on a packed `TrainState`, whose params are as `like`."""
     grads, _ = optax.clip_by_global_norm(config.clip_norm).update(grads, optax.EmptyState())
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     moments = optax.ScaleByAdamState(state.step, state.first_moment, state.second_moment)
     direction, moments = adam.update(grads, moments)
+    if config.name == "muon":
+        nesterov = optax.incremental_update(grads, moments.mu, 1 - config.beta1)
+        steps = unpack(direction, like, jnp) | muon_steps(unpack(nesterov, like, jnp))
+        direction = pack(steps, jnp)
     direction = direction._replace(
         matrices=direction.matrices + config.weight_decay * state.params.matrices
     )

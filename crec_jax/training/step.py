@@ -77,7 +77,7 @@ def take_step(
         learning_rate(config.optimizer, stage_steps, state.step),
         optax.tree.norm(grads),
     )
-    state = update(config.optimizer, state, grads, rate)
+    state = update(config.optimizer, state, grads, rate, like.params)
     share = 1 - ema_decay(config.optimizer.ema_decay, state.step)
     diverges = (state.diverged_at == 0) & ~jnp.isfinite(terms["loss"] + norm)
     state = state._replace(

@@ -1,10 +1,12 @@
 import jax
 import numpy as np
+import optax
 import pytest
 from scipy import special
 
 from crec_jax.config import load_config
 from crec_jax.training import losses, optimizer
+from crec_jax.training.muon import muon_steps
 from crec_jax.training.packing import pack_state, unpack_state
 from crec_jax.training.state import TrainState
 from tests.weights import normal
@@ -45,14 +47,17 @@ def test_the_papers_schedule_in_epochs():
 
 def test_updates_match_pytorchs_adam_with_clipping():
     torch = pytest.importorskip("torch")
-    config = load_config(overrides=["optimizer.weight_decay=0.1"]).optimizer
+    config = load_config(overrides=["optimizer.name=adam", "optimizer.weight_decay=0.1"]).optimizer
     params = {"params/kernel": normal(3, 2), "params/bias": normal(2)}
     zeros = jax.tree.map(np.zeros_like, params)
     first = TrainState(np.int32(0), np.int32(0), {}, params, {}, zeros, zeros, params, {})
     theirs = {name: torch.tensor(x, requires_grad=True) for name, x in params.items()}
     groups = [{"params": [x], "weight_decay": 0.1 * (x.ndim > 1)} for x in theirs.values()]
     adam = torch.optim.AdamW(groups, 0.01, (0.9, 0.98), 1e-9)
-    state, update = pack_state(first), jax.jit(lambda s, g: optimizer.update(config, s, g, 0.01))
+    state, update = (
+        pack_state(first),
+        jax.jit(lambda s, g: optimizer.update(config, s, g, 0.01, params)),
+    )
     for step, scale in enumerate((1, 0.01, 3)):
         grads = {name: scale * normal(*x.shape, seed=step + 1) for name, x in params.items()}
         state = update(state._replace(step=step), pack_state(first._replace(params=grads)).params)
@@ -62,3 +67,16 @@ def test_updates_match_pytorchs_adam_with_clipping():
         adam.step()
     for name, x in unpack_state(state, first).params.items():
         np.testing.assert_allclose(x, theirs[name].detach(), atol=1e-6)
+
+
+def test_muon_matches_optaxs_on_each_hidden_kernel():
+    shapes = {"a/kernel": (3, 3, 2, 8), "b/kernel": (18, 8), "c/kernel": (4, 9)}
+    others = {"out/kernel": (18, 5), "words/embedding": (20, 8), "a/bias": (8,)}
+    grads = {path: normal(*shape) for path, shape in (shapes | others).items()}
+    steps = jax.jit(muon_steps)(grads)
+    assert set(steps) == set(shapes)
+    matrices = {path: grads[path].reshape(-1, shape[-1]) for path, shape in shapes.items()}
+    muon = optax.contrib.muon(1.0, consistent_rms=0.2)
+    theirs = jax.jit(lambda g: muon.update(g, muon.init(g), g)[0])(matrices)
+    for path, x in theirs.items():
+        np.testing.assert_allclose(steps[path].reshape(x.shape), -x, atol=1e-4)

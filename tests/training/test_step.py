@@ -49,6 +49,7 @@ def test_a_step_in_bfloat16_with_dropout_and_a_frozen_trunk():
         "model.word_vectors=bert",
         "dtype=bfloat16",
         "model.dropout=0.1",
+        "optimizer.name=muon",
     )
     packed, scalars = step(pack_state(first), batch, STAGE_STEPS)
     after, scalars = unpack_state(packed, first), jax.tree.map(float, scalars)
