@@ -164,6 +164,7 @@ def _check_pretrained(model: ConfigDict) -> None:
         raise InputError("Pretrained files are missing:" + "".join(missing))
     if model.freeze_backbone and not model.backbone_weights:
         raise InputError(
-            "The backbone would be frozen at random weights. Give --config.model.backbone_weights=FILE, "
-            "or train it from scratch with --config.model.freeze_backbone=False."
+            "The backbone would be frozen at random weights. Give "
+            "--config.model.backbone_weights=FILE, or train it from scratch with "
+            "--config.model.freeze_backbone=False."
         )

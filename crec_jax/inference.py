@@ -61,7 +61,7 @@ class Runner:
     def run(
         self, weights: Weights, requests: Sequence[loader.Request], workers: int = 0
     ) -> Iterator[Answers]:
-        """Yields the answers in order, a batch at a time. `family.prepare` must have seen the requests."""
+        """Yields the answers in order, by batches. `family.prepare` must have seen the requests."""
         size = len(self._devices) * self._photos
         groups = [requests[start : start + size] for start in range(0, len(requests), size)]
         if len(groups) <= 1:  # Nothing to load ahead.

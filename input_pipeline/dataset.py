@@ -54,7 +54,8 @@ def split_records(records: Sequence[Record], train_split: str, holdout: float) -
     evaluation = by_split(records)
     if train_split not in evaluation:
         raise InputError(
-            f"The annotations have no {train_split!r} split, only: {some_of(evaluation) or 'none'}. "
+            f"The annotations have no {train_split!r} split, "
+            f"only: {some_of(evaluation) or 'none'}. "
             "Name the one to train on with --config.data.train_split."
         )
     train = evaluation.pop(train_split)

@@ -138,7 +138,7 @@ def batch_of_run(stages: Sequence[Any], boundary: int, step: int) -> Batch:
 
 
 class PhotoBatch(NamedTuple):
-    """Photos to answer queries on. The queries come in rounds, so that any number fits one shape."""
+    """Photos to answer queries on. The queries come in rounds, so any number fits one shape."""
 
     photo: Arrays  # Devices x photos.
     query: Arrays  # Rounds x devices x slots.

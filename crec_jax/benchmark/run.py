@@ -48,6 +48,11 @@ def run_benchmark(config: ConfigDict, parts: Collection[str], repeats: int) -> R
     if "pipeline" in parts:
         logger.info("Timing the input pipeline.")
         report["pipeline"] = measure_pipeline(config)
+    if "photos" in parts:
+        from crec_jax.benchmark.photos import measure_photos
+
+        logger.info("Timing the photos preset beside transformers.")
+        report["photos"] = measure_photos(repeats)
     return report
 
 
@@ -120,11 +125,17 @@ def tables(report: Report) -> list[Table]:
         ]
         for row in report.get("pipeline", ())
     ]
+    photos = report.get("photos", {"seconds": {}})
+    rivals = [
+        [name, _spread(seconds, 2), f"{photos['ratios'].get(name, 1):.2f}"]
+        for name, seconds in photos["seconds"].items()
+    ]
     machine = "{devices} x {device}, {cores} cores, {dtype}".format(**report)
     header = ["Work", "Queries/s", "Speed-up", "GFLOP/query", "Product GFLOP/s", "Share of it"]
     found = [
         Table(machine, [*header, "Compile s", "Peak GB"], models),
         Table("Input pipeline", ["Workers", "Photos/s", "MB", "MB at 10x the steps"], pipeline),
+        Table("The photos preset", ["Work", "Seconds", "Over transformers'"], rivals),
     ]
     return [table for table in found if table.rows]
 

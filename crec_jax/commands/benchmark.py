@@ -18,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only",
         action="append",
-        choices=USUAL_PARTS,
-        help="runs this part alone; repeat it for several",
+        choices=(*USUAL_PARTS, "photos"),
+        help="runs this part alone; repeat it for several. photos runs only when named, since it "
+        "needs PyTorch and downloads its encoders",
     )
     parser.add_argument(
         "--repeats", type=int, default=5, metavar="N", help="timed calls (default: %(default)s)"

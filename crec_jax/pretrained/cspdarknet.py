@@ -25,7 +25,7 @@ _LEAVES = {
 
 
 def import_backbone(path: str, like: Mapping[str, Any]) -> dict[str, Any]:
-    """Reads the file into variables shaped as `like`, those of a `CspDarkNet`. Every key must fit."""
+    """Reads the file into a `CspDarkNet`'s variables, shaped as `like`. Every key must fit."""
     tensors = _read(pathlib.Path(path).expanduser())
     wanted = {
         _published_key(place): (place, x.shape)

@@ -95,7 +95,8 @@ def _check_fit(inherited: Weights, shapes: Weights) -> None:
     if wrong := [path for path in sorted(inherited | shapes) if not fits(path)]:
         raise InputError(
             f"config.init_from names another architecture: {len(wrong)} weights are missing, extra "
-            f"or of another shape ({some_of(wrong)}). Use the preset and model keys it was trained with."
+            f"or of another shape ({some_of(wrong)}). "
+            "Use the preset and model keys it was trained with."
         )
 
 

@@ -24,7 +24,7 @@ Measure = Callable[[Variables, Any, Array], tuple[Scalars, Variables]]
 
 
 def make_train_step(family: Family, config: ConfigDict, like: TrainState) -> TrainStep:
-    """The step takes the state, this host's batch with a device axis first, and the stages' lengths.
+    """The step takes the state, this host's batch (devices first), and the stages' lengths.
 
     The state is `pack_state(like)` at first. It is replicated, has no device axis, and is donated.
     """

@@ -71,7 +71,7 @@ class Scene(Photo):
 
 
 def make_scene(key: str) -> Scene:
-    """The scene that a key stands for: three to five objects, each a variation on an earlier one."""
+    """A key's scene: three to five objects, each a variation on an earlier one."""
     rng = random.Random(key)
     looks = [{name: rng.choice(values) for name, values in LOOKS.items()}]
     for _ in range(rng.randint(2, 4)):
