@@ -50,7 +50,9 @@ def main():
         expected, rng = processes.outcome(whole), random.Random(args.seed)
         for index, fault in enumerate(kill_points([h.journal for h in hosts], args.points, rng)):
             workdir = whole.with_name(str(index))
-            if train(workdir, fault)[fault.host].status != -signal.SIGKILL:
+            hosts = train(workdir, fault)
+            lag = max(host.ended for host in hosts) - hosts[fault.host].ended
+            if hosts[fault.host].status != -signal.SIGKILL:
                 verdict = "not killed"  # The run ended first.
             elif failed := [host for host in train(workdir) if host.status]:
                 verdict = f"FAILED to resume:\n{failed[0].stderr}"
@@ -59,9 +61,8 @@ def main():
                 wrong = [name for name in expected if found[name] != expected[name]]
                 verdict = f"FAILED, with other {', '.join(wrong)}" if wrong else "identical"
             place = fault.at.replace("\\w+", "*").replace("\\", "")
-            print(
-                f"host {fault.host}, {place} #{fault.nth} +{fault.delay} s: {verdict}", flush=True
-            )
+            others = f" (the others stopped {lag:.0f} s later)" * (args.hosts > 1)
+            print(f"host {fault.host}, {place} #{fault.nth} +{fault.delay} s{others}: {verdict}")
             verdicts.append(verdict)
     killed, identical = len(verdicts) - verdicts.count("not killed"), verdicts.count("identical")
     print(f"{identical} of {killed} killed runs ended bit-identical.")

@@ -15,6 +15,8 @@ from etils import epath
 from input_pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
+# Orbax logs a failed write with its traceback, and then raises it, which `save` reports.
+logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run()" not in str(record.msg))
 
 _STEP_FOLDER = re.compile(rf"\d+({re.escape(ocp.path.atomicity_types.TMP_DIR_SUFFIX)})?")
 
