@@ -88,7 +88,7 @@ def load(name: str) -> Reply:
     try:
         import torch
     except ImportError as error:
-        raise InputError("--proposer needs PyTorch: pip install 'crec_jax[torch]'.") from error
+        raise InputError("--proposer needs PyTorch: pip install '.[torch]'.") from error
     import transformers
 
     try:
