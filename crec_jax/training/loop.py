@@ -52,7 +52,8 @@ def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
         step = make_train_step(plan.family, config, state)
         assess = functools.partial(judge, plan.run, runner, plan.dataset.holdout)
         run_steps(plan.run, directory, state, batches, step, assess, keeper)
-    else:
+    elif jax.process_index() == 0:
+        directory.remove_partial_files()
         logger.info("%s has finished its %d steps. Evaluating.", directory.path, plan.total)
     if jax.process_index() > 0 and keeper.best:  # Its view of host 0's files may lag.
         model = TrainedModel.of(config, plan.family, keeper.best)

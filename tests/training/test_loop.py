@@ -65,7 +65,7 @@ def test_signals_save_the_step_that_they_interrupt(halfway, tiny_workdir, monkey
 
 def test_a_finished_run_only_evaluates(copy, tiny_workdir, monkeypatch):
     monkeypatch.delattr(loop, "make_train_step")
-    (copy / "results.json").unlink()
+    (copy / "results.json").rename(copy / ".results.json.0123abcd.partial")  # As a kill leaves it.
     log = (copy / "metrics.jsonl").read_bytes()
     train_and_evaluate(tiny.config(), copy)
     assert (copy / "metrics.jsonl").read_bytes() == log
