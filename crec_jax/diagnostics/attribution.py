@@ -14,6 +14,9 @@ from jaxtyping import Float
 TOLERANCE = 0.05
 MAX_POINTS = 41
 
+# From each layer's values to the two scores, and their 2 x N x C gradients for each layer.
+Evaluate = Callable[[list[np.ndarray]], tuple[np.ndarray, Sequence[np.ndarray]]]
+
 
 class Features(NamedTuple):
     """What a model has made of the photo, at one layer."""
@@ -27,8 +30,9 @@ class Probe(NamedTuple):
     """One output as a function of the photo's features."""
 
     layers: Sequence[Features]
-    # From each layer's values to the two scores, and their 2 x N x C gradients for each layer.
-    evaluate: Callable[[list[np.ndarray]], tuple[np.ndarray, Sequence[np.ndarray]]]
+    evaluate: Evaluate
+    # Integrated gradients prefer this one: bfloat16's rounding can exceed 5% of a small change.
+    evaluate_in_float32: Evaluate | None = None
 
     @property
     def regions(self) -> Float[np.ndarray, "N 4"]:
@@ -76,7 +80,7 @@ def integrated_gradients(
     @functools.cache
     def at(alpha: float) -> tuple[np.ndarray, np.ndarray]:
         point = [x.baseline + alpha * step for x, step in zip(probe.layers, steps, strict=True)]
-        scores, gradients = probe.evaluate(point)
+        scores, gradients = (probe.evaluate_in_float32 or probe.evaluate)(point)
         slopes = [np.einsum("snc,nc->sn", *both) for both in zip(gradients, steps, strict=True)]
         return np.asarray(scores, np.float64), np.concatenate(slopes, -1, dtype=np.float64)
 

@@ -220,6 +220,16 @@ def read_decoder(
     return Decoder(layer, count, rope["rope_theta"]), jax.device_put(params)
 
 
+def in_float32(params: Params) -> Params:
+    """The same weights, with matrices that multiply in float32."""
+
+    def widen(x: Array) -> Array:
+        is_narrow = x.dtype == jnp.uint16
+        return jax.device_put(np.asarray(x).view(jnp.bfloat16).astype("f")) if is_narrow else x
+
+    return jax.tree.map(widen, params)
+
+
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:
     first, second = jnp.split(x, 2, -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)

@@ -107,6 +107,7 @@ def test_another_kind_of_decoder_is_refused(tiny, tmp_path):
         SmolVlm(Checkpoint(str(folder)))
 
 
+@pytest.mark.slow
 def test_the_published_model_gives_transformers_answer_and_logits():
     checkpoint = Checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
     image, question = Image.fromarray(skimage.data.chelsea()), "Is the animal a dog?"

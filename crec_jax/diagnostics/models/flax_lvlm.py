@@ -13,6 +13,7 @@ from PIL import Image
 from crec_jax.diagnostics.attribution import Features, Probe, grid_regions
 from crec_jax.diagnostics.models.protocol import GREY, Span, split_tokens
 from crec_jax.pretrained.hub import Params
+from crec_jax.pretrained.llama import in_float32
 from crec_jax.pretrained.smolvlm import Adapter, SmolVlm
 
 _ROWS = 8  # A decoding step is bound by reading the weights, so more rows come almost free.
@@ -61,15 +62,21 @@ class FlaxLvlm:
             split_tokens(said, model.text, factor), [(0, 0), (0, len(targets) - len(said))]
         )
 
-        def evaluate(values: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-            inputs = (model.params, self._adapter, ids, places, targets, groups)
+        def evaluate(values: list[np.ndarray], is_wide: bool = False) -> tuple[np.ndarray, list]:
+            params = self._wide_params if is_wide else model.params
+            inputs = (params, self._adapter, ids, places, targets, groups)
             gradients, scores = jax.device_get(self._slopes(values[0], *inputs))
             return scores, [gradients]
 
         tokens = model.visual_tokens(image)
         side = round(len(tokens) ** 0.5)
         regions = grid_regions((0, 0, *image.size), side, side)
-        return Probe([Features(tokens, self._baseline, regions)], evaluate)
+        layer = Features(tokens, self._baseline, regions)
+        return Probe([layer], evaluate, functools.partial(evaluate, is_wide=True))
+
+    @functools.cached_property
+    def _wide_params(self) -> Params:
+        return in_float32(self._model.params)
 
     @functools.cached_property
     def _baseline(self) -> np.ndarray:

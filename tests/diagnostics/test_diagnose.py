@@ -1,0 +1,173 @@
+"""Whole diagnoses, of photos that hold one coloured square."""
+
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from crec_jax.diagnostics.attribution import Features, Probe, grid_regions
+from crec_jax.diagnostics.diagnose import Settings, diagnose
+from crec_jax.diagnostics.examination import balanced_order
+from crec_jax.diagnostics.suite import read_suite
+from crec_jax.main import main
+
+COLORS = ("red", "green", "blue")
+BOXES = [(0, 0, 20, 10), (40, 10, 60, 20), (60, 30, 80, 40)]
+
+
+@pytest.fixture
+def suite(tmp_path):
+    def side(place, color, prompt, answer, phrase):
+        image = Image.new("RGB", (80, 40))
+        image.paste(tuple(250 * (name == color) for name in COLORS), BOXES[place])
+        image.save(tmp_path / f"{place}{color}.png")
+        box = {"box": BOXES[place]} if phrase == f"{color} square" else {}
+        row = {"image": f"{place}{color}.png", "prompt": prompt, "answer": answer, "phrase": phrase}
+        return row | box | {"region": [BOXES[place]], "categories": [["cat", "dog", "dog"][place]]}
+
+    rows = []
+    for place in range(3):
+        for colors in itertools.combinations(COLORS, 2):
+            phrase = f"{colors[0]} square"
+            sides = [side(place, color, "What color is it?", color, phrase) for color in colors]
+            rows.append({"factor": "attribute", "sides": sides, "minimality": 1 - place / 4})
+        sides = [
+            side(place, "red", "Is it <script>red?", "yes", "red square"),
+            side(place, "red", "Is it not red?", "no", "not red square"),
+        ]
+        rows.append({"factor": "negation", "sides": sides})
+    (tmp_path / "suite.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return tmp_path / "suite.jsonl"
+
+
+class Colorist:
+    """Sees the colour where it is, ignores "not", and takes everything for a dog."""
+
+    identity = "colorist"
+
+    def __init__(self, patience=None):
+        self.calls, self._patience = 0, patience
+
+    def _count(self):
+        if self.calls == self._patience:
+            raise KeyboardInterrupt
+        self.calls += 1
+
+    def answer(self, images, prompts, max_tokens):
+        self._count()
+        colors = [COLORS[np.mean(image, (0, 1)).argmax()] for image in images]
+        return [
+            "Yes, <i>it is." if prompt.startswith("Is") else f"The dog is {color}."
+            for color, prompt in zip(colors, prompts, strict=True)
+        ]
+
+    def probe(self, image, prompt, answer, factor):
+        self._count()
+        cells = np.float32(image.resize((4, 4), Image.Resampling.BOX)).reshape(16, 3)
+        gradients = np.stack([np.ones_like(cells), np.zeros_like(cells)])
+        layer = Features(cells, 0 * cells, grid_regions((0, 0, *image.size), 4, 4))
+        return Probe([layer], lambda values: ((gradients * values[0]).sum((1, 2)), [gradients]))
+
+
+def test_a_plugged_in_model_gets_the_figures_that_it_deserves(suite, tmp_path):
+    results = diagnose(Colorist(), read_suite(suite), tmp_path / "out")
+    assert results == json.loads((tmp_path / "out/results.json").read_text())
+    figures = ("count", "sec", "pair_accuracy", "unchanged", "afc", "afc_ig", "afc_gradcam")
+    assert {factor: [found[name] for name in figures] for factor, found in results.items()} == {
+        "attribute": [9, 1, 100, 0, 1, 1, 1],
+        "negation": [3, 0, 0, 100, 1, 1, 1],
+        "all": [12, 0.75, 75, 25, 1, 1, 1],
+    }
+    everything = results["all"]
+    assert everything["intervals"]["sec"][0] < 0.75 < everything["intervals"]["sec"][1]
+    assert (everything["high_minimality"]["count"], everything["high_minimality"]["sec"]) == (3, 1)
+    assert {kind: n for kind, n in everything["errors"].items() if n} == {"logical_operator": 3}
+    assert everything["hallucination"]["chair_s"] == pytest.approx(100 / 3)
+    assert everything["hallucination"]["pope_accuracy"] == 50
+
+    page = (tmp_path / "out/report.html").read_text()
+    assert 'The dog is <mark class="factor">green</mark>.' in page
+    assert page.count("<img") == 12 * 2 * 3
+    assert "<script>" not in page
+    assert "Yes, &lt;i&gt;it is." in page
+
+
+def test_without_the_photos_the_colours_are_lost(suite, tmp_path):
+    diagnose(Colorist(), read_suite(suite), tmp_path)
+    found = diagnose(Colorist(), read_suite(suite), tmp_path, Settings(blind=True))["attribute"]
+    assert (found["pair_accuracy"], found["unchanged"], found["afc"]) == (0, 100, None)
+
+
+@pytest.mark.parametrize("patience", [1, 4, 30])
+def test_an_interrupted_run_resumes_without_doing_anything_twice(suite, tmp_path, patience):
+    pairs, whole, rest = read_suite(suite), Colorist(), Colorist()
+    expected = diagnose(whole, pairs, tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        diagnose(Colorist(patience), pairs, tmp_path / "out")
+    assert diagnose(rest, pairs, tmp_path / "out") == expected
+    assert rest.calls == whole.calls - patience
+
+
+def test_a_changed_photo_or_model_never_meets_old_answers(suite, tmp_path):
+    diagnose(Colorist(), read_suite(suite), tmp_path / "out")
+    shutil.copy(tmp_path / "0red.png", tmp_path / "0blue.png")
+    found = diagnose(Colorist(), read_suite(suite), tmp_path / "out")
+    assert found["attribute"]["errors"]["entity"] == 2  # Its "dog" is a cat.
+    other = Colorist(patience=0)
+    other.identity = "another"
+    with pytest.raises(KeyboardInterrupt):
+        diagnose(other, read_suite(suite), tmp_path / "out")
+
+
+def test_a_sample_is_balanced_and_does_not_depend_on_the_files_order(suite):
+    pairs = read_suite(suite)
+    order = balanced_order(pairs, 0)
+    assert [pair.factor for pair in order[:6]] == ["attribute", "negation"] * 3
+    assert order == balanced_order(pairs[::-1], 0) != balanced_order(pairs, 1)
+
+
+def command(suite, model, *flags):
+    output = suite.parent / "out"
+    return main(["diagnose", f"--pairs={suite}", f"--model={model}", f"--output={output}", *flags])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flags", "message"),
+    [
+        ("2blue.png", "gone.png", [], "gone.png"),
+        ('"negation"', '"colour"', [], "attribute, relation, quantifier, negation"),
+        ("", "", [], "Can't load the model"),
+        ("", "", ["--max_pairs=0"], "at least 1"),
+        ("", "", ["--afc_lambda=nan"], "from 0 up"),
+    ],
+)
+def test_a_mistake_is_named_and_finished_results_are_kept(suite, capsys, old, new, flags, message):
+    output = suite.parent / "out"
+    diagnose(Colorist(), read_suite(suite), output, Settings(max_pairs=1))
+    before = {path: path.read_bytes() for path in output.rglob("*.*")}
+    suite.write_text(suite.read_text().replace(old, new))
+    assert command(suite, suite.parent / "no-model", *flags) == 1
+    assert message in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in output.rglob("*.*")} == before
+
+
+def test_a_workdir_gets_the_predictors_answers(suite, tiny_workdir, capsys):
+    from crec_jax.predict import Predictor
+
+    assert command(suite, tiny_workdir, "--max_pairs=2") == 0
+    assert "Box SEC" in capsys.readouterr().out
+    output = suite.parent / "out"
+    assert "this project&#39;s adaptation" in (output / "report.html").read_text()
+    assert (
+        json.loads((output / "results.json").read_text())["all"]["ig_completeness"]["within_5"]
+        == 100
+    )
+
+    line = json.loads((output / "outputs.jsonl").read_text().splitlines()[0])
+    side = next(pair for pair in read_suite(suite) if pair.id == line["id"]).sides[1]
+    [result] = Predictor.load(tiny_workdir).predict(side.photo.load(), side.phrase)
+    assert str([round(value) for value in result.best_box]) in line["sides"][1]["output"]
+    assert line["sides"][1]["output"].startswith("Found" if result.found else "Not found")
