@@ -33,6 +33,7 @@ class Scene(NamedTuple):
     candidates: Float[Array, "P N C"]
     relations: Float[Array, "P K N N"]
     boxes: Float[Array, "P N 4"]
+    agreement: Float[Array, "P N N"]  # Whether one box would pass for the other.
 
 
 class Centres(nn.Module):
@@ -70,8 +71,7 @@ class SceneEncoder(nn.Module):
     @nn.compact
     def __call__(self, photo: Inputs, train: bool) -> Scene:
         count = photo["siglip"].shape[1]
-        everything, boxes = photo["boxes"], photo["boxes"][:, :count]
-        objectness = photo["objectness"][:, :count]
+        boxes, objectness = photo["boxes"][:, :count], photo["objectness"][:, :count]
         detections = photo["owlvit"].astype(jnp.float32)
         centres = Centres((*ENCODERS, "patches"), name="centres")
         owlvit, siglip, patches = centres(photo | {"owlvit": detections[:, :count]})
@@ -79,24 +79,19 @@ class SceneEncoder(nn.Module):
         looks = nn.Dense(self.width)(12 * drop(jnp.concatenate([owlvit, siglip], -1)))
         looks += Mlp(self.width, self.width)(5 * jnp.sqrt(photo["colors"].astype(jnp.float32)))
 
-        own = jnp.stack([objectness, objectness - objectness.max(-1, keepdims=True)], -1) / 2 + 1
-        own = jnp.concatenate([own, geometry.describe(boxes)], -1)
+        pairs = geometry.Pairs(boxes, photo["boxes"])
+        inside = pairs.holds**4 * (1 - pairs.iou)
+        soundness, voted = _soundness(photo, pairs, inside)
+        own = jnp.concatenate([soundness, geometry.describe(boxes)], -1)
         relations = geometry.Pairs(boxes, boxes).relations()
-        likeness = owlvit @ owlvit.swapaxes(1, 2)
-        peers = (
-            nn.sigmoid(8 * likeness - 4)
-            * nn.sigmoid(nn.Dense(1)(own)[..., 0] + objectness + 2)[:, None]
-        )
+        is_alike = nn.sigmoid(8 * owlvit @ owlvit.swapaxes(1, 2) - 4)
+        peers = is_alike * nn.sigmoid(nn.Dense(1)(own)[..., 0] + objectness + 2)[:, None]
         ranks = jnp.log(0.2 + (relations * peers[:, None]).sum(-1)).swapaxes(1, 2) + 1
         place = Mlp(2 * self.width, self.width)(jnp.concatenate([own, ranks], -1))
         candidates = nn.LayerNorm()(looks + 2 * place)
 
-        pairs = geometry.Pairs(boxes, everything)
-        votes = pairs.iou**4 * jnp.exp(photo["objectness"] / 2)[:, None] + 1e-12
-        voted = 10 * geometry.offsets(boxes, votes @ everything / votes.sum(-1, keepdims=True))
         hidden = nn.relu(nn.Dense(self.width)(jnp.concatenate([candidates / 4, voted, own], -1)))
-        offsets = nn.Dense(4, kernel_init=nn.initializers.zeros)(hidden) / 4
-        inside = pairs.holds**4 * (1 - pairs.iou)
+        refined = geometry.shift(boxes, nn.Dense(4, kernel_init=nn.initializers.zeros)(hidden) / 4)
         return Scene(
             detections=(detections * photo["scale"][..., None]).swapaxes(1, 2),
             bias=photo["shift"] * photo["scale"],
@@ -108,8 +103,37 @@ class SceneEncoder(nn.Module):
             objectness=objectness,
             candidates=candidates,
             relations=relations,
-            boxes=geometry.shift(boxes, offsets),
+            boxes=refined,
+            agreement=nn.sigmoid(12 * (geometry.Pairs(refined, refined).iou - 0.55)),
         )
+
+
+def _soundness(
+    photo: Inputs, pairs: geometry.Pairs, inside: Float[Array, "P N T"]
+) -> tuple[Float[Array, "P N C"], Float[Array, "P N 4"]]:
+    """Signs that a candidate is one whole object, and where the other detections would move it.
+
+    OWL-ViT also boxes groups, which hold several large detections, and parts, which lie in one.
+    """
+    everything, objectness = photo["boxes"], photo["objectness"]
+    count = inside.shape[1]
+    own, odds = objectness[:, :count], jnp.exp(objectness)[:, None]
+    embeddings = photo["owlvit"].astype(jnp.float32)
+    likeness = embeddings[:, :count] @ embeddings.swapaxes(1, 2)
+    members = inside * pairs.iou * jnp.exp(6 * (likeness - 1))
+    around = pairs.is_held**4 * (1 - pairs.iou) * pairs.iou
+    masses = [jnp.log((x * odds).sum(-1) + 1e-3) for x in (pairs.iou**4, members, around)]
+    signs = [
+        own / 2 + 1,
+        (own - own.max(-1, keepdims=True)) / 2 + 1,
+        jnp.log((pairs.iou**4).sum(-1) + 0.5),
+    ]
+    signs += [(mass - own) / 2 for mass in masses]
+    for x in (photo["shift"][:, :count], photo["scale"][:, :count]):
+        signs.append((x - x.mean(-1, keepdims=True)) / (x.std(-1, keepdims=True) + 1e-6))
+    votes = pairs.iou**4 * jnp.sqrt(odds) + 1e-12
+    goals = votes @ everything / votes.sum(-1, keepdims=True)
+    return jnp.stack(signs, -1), 10 * geometry.offsets(everything[:, :count], goals)
 
 
 class Context(nn.Module):
@@ -272,9 +296,11 @@ class Head(nn.Module):
         log_shares = nn.log_softmax(scores)
         shares = jnp.exp(log_shares)
         target = (shares[..., None] * x).sum(2)
+        # Two boxes on one object split its share, and must not lose to a third for that.
+        support = 0.9 * shares @ scene.agreement + 0.1 * shares
         return Outputs(
             boxes=jnp.broadcast_to(scene.boxes[:, None], (*shares.shape, 4)),
-            box_logits=log_shares - jnp.log1p(1e-6 - shares),
+            box_logits=jnp.log(support + 1e-9) - jnp.log1p(-support),
             word_logits=Judge(self.alpha)(matches, fit, log_shares, target, words, mask),
             fusion=nn.Dense(self.width)(shares @ scene.candidates),
             text=(embedded * mask).sum(2) / mask.sum(2).clip(1),

@@ -59,7 +59,7 @@ def supplement(
     unpaired = [row for row in expressions if (row.photo, row.query) not in paired]
     placeless = [row for row in (*names, *expressions) if _is_placeless(row)]
 
-    made = []
+    made = list(_further_attributes(pairs))
     for true, lenders in ((names, names), (unpaired, expressions)):
         made += _borrow(true, _mentions(lenders, categories), present, rng)
     for row in rng.sample(placeless, int(_PLACED_SHARE * len(placeless))):
@@ -72,6 +72,18 @@ def supplement(
     ]
     made += _with_landmarks(links, categories, present, rng)
     return made
+
+
+def _further_attributes(pairs: Sequence[Record]) -> Iterator[Pair]:
+    """`generate` lists spare negatives for InfoNCE. Those that aren't nouns are scarce and hard."""
+    taken = {(row.photo, row.counterparts[0]) for row in pairs}
+    for row in pairs:
+        for false in row.counterparts[1:]:
+            edited = [new for old, new in zip(row.query, false, strict=False) if old != new]
+            entry = lexicon.lookup(edited[0]) if len(edited) == 1 else None
+            if entry and not entry.is_noun and (row.photo, false) not in taken:
+                taken.add((row.photo, false))
+                yield _pair(row, row.query, false, entry.group.type)
 
 
 def _concepts(rows: Sequence[Record], found: PhotoInstances) -> set[str]:

@@ -66,10 +66,12 @@ def _in_kernel_type(x: Array, kernel: Array, axes: Any, precision: Any) -> Array
     return jax.lax.dot_general(x.astype(kernel.dtype), kernel, axes, precision, jnp.float32)
 
 
+def _unpromoted(*arrays: Array | None, dtype: Any = None, inexact: bool = True) -> list[Any]:
+    return list(arrays)
+
+
 # Multiplies in its kernel's type and sums in float32, so `with_kernels_in` alone sets the speed.
-_dense = functools.partial(
-    nn.Dense, dot_general=_in_kernel_type, promote_dtype=lambda *arrays, dtype: arrays
-)
+_dense = functools.partial(nn.Dense, dot_general=_in_kernel_type, promote_dtype=_unpromoted)
 
 
 def with_kernels_in(dtype: DTypeLike, params: Params) -> Params:
