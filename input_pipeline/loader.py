@@ -4,7 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -195,6 +198,15 @@ def _leave_signals_to_parent(worker: int, workers: int) -> None:
     """Ctrl-C and Slurm signal every process, but the parent needs batches until it has saved."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """grain's workers would outlive a killed run, holding its memory and its output for good."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
 
 
 def _carry_errors(make: Any, item: Any) -> Any:
