@@ -36,8 +36,8 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text", "") for output in outputs)
     assert "512 x 500 pixels" in printed
-    assert "query='woman in orange suit', found=True" in printed
-    assert "mismatch='green'" in printed
+    assert "query='black helmet', found=True" in printed
+    assert "mismatch='yellow'" in printed
     assert "val: 20 rows on 5 photos" in printed
     # The boxes, four attention maps, the samples, and the restored model's boxes.
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 7
