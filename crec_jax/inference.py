@@ -78,7 +78,11 @@ class Runner:
     @property
     def pack(self) -> Any:
         """Turns requests into a batch. It holds no JAX object, so that workers can take it."""
-        shape = {"devices": len(self._devices), "photos": self._photos, "slots": self._slots}
+        shape: dict[str, Any] = {
+            "devices": len(self._devices),
+            "photos": self._photos,
+            "slots": self._slots,
+        }
         return functools.partial(loader.photo_batch, featurizer=self.family.featurizer, **shape)
 
     def answer(self, weights: Weights, batch: loader.PhotoBatch) -> Answers:

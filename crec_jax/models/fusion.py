@@ -1,5 +1,6 @@
 """Dual-branch attentive fusion (DAF), the paper's Eq. 2-5."""
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -58,7 +59,8 @@ class Attend(nn.Module):
         shape = (heads, width // heads, width)
         kernel = self.param("out", nn.initializers.lecun_normal(in_axis=(0, 1)), shape)
         collected = jnp.einsum("...hc,hcd->...hd", collected, kernel.astype(dtype))
-        update = sum(diffuse[..., h, :, None] * collected[..., h, None, :] for h in range(heads))
+        spread = (diffuse[..., h, :, None] * collected[..., h, None, :] for h in range(heads))
+        update = functools.reduce(jnp.add, spread)
         scale, shift = BatchNorm(width, name="bn")(
             moments(update, mask[..., None]) if train else None
         )

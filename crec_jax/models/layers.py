@@ -81,7 +81,7 @@ class ConvUnit(nn.Module):
 
     @nn.compact
     def __call__(self, x: Maps | Sequence[Maps], train: bool) -> Maps:
-        parts = list(x) if isinstance(x, list | tuple) else [x]
+        parts: list[Maps] = list(x) if isinstance(x, Sequence) else [x]
         shape = (self.size, self.size, sum(part.shape[-1] for part in parts), self.features)
         kernel = self.param("kernel", KERNEL_INIT, shape).astype(parts[0].dtype)
         start, y = 0, None

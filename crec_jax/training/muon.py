@@ -27,7 +27,7 @@ def muon_steps(momentum: Weights) -> Weights:
     for path, x in sorted(momentum.items()):
         if x.ndim in (2, 4) and x.shape[-1] >= _NARROWEST and not path.endswith("/embedding"):
             groups[x.size // x.shape[-1], x.shape[-1]].append(path)
-    steps = {}
+    steps: Weights = {}
     for shape, paths in groups.items():
         stacked = jnp.stack([momentum[path].reshape(shape) for path in paths])
         scaled = _ADAM_RMS * max(shape) ** 0.5 * _orthogonalize(stacked)

@@ -1,5 +1,6 @@
 """Everything that a training step changes."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -33,9 +34,9 @@ class TrainState(NamedTuple):
 WEIGHT_FIELDS = TrainState._fields[2:]
 
 
-def flatten(variables: Variables) -> Weights:
+def flatten(variables: Mapping[str, Any]) -> Weights:
     """Flax's nested collections as one dictionary."""
-    return traverse_util.flatten_dict(variables, sep="/")
+    return traverse_util.flatten_dict(dict(variables), sep="/")
 
 
 def nest(weights: Weights) -> Variables:

@@ -29,7 +29,7 @@ def make_train_step(family: Family, config: ConfigDict, like: TrainState) -> Tra
     The state is `pack_state(like)` at first. It is replicated, has no device axis, and is donated.
     """
 
-    def measure(variables: Variables, batch: Batch, key: Array) -> tuple[Scalars, Variables]:
+    def measure(variables: Variables, batch: Any, key: Array) -> tuple[Scalars, Variables]:
         (outputs, negatives), changed = family.model.apply(
             variables,
             batch,
@@ -44,7 +44,7 @@ def make_train_step(family: Family, config: ConfigDict, like: TrainState) -> Tra
                 outputs.streams, batch.edit_type, config.binding
             )
             terms |= parts | {"loss": terms["loss"] + penalty}
-        return terms, changed
+        return terms, dict(changed)
 
     def step(state: Any, batch: Batch, stage_steps: Array) -> tuple[Any, Scalars]:
         return take_step(measure, config, like, state, batch, stage_steps)

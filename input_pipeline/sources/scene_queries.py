@@ -34,7 +34,7 @@ _CLEAR_RELATION = 24
 
 def scene_records(split: str, count: int, pairs_per_scene: int, seed: int) -> list[Record]:
     """Pairs on `count` scenes. The split's name is part of each scene's seed."""
-    records = []
+    records: list[Record] = []
     for index in range(count):
         key = f"scene-{seed}-{split}-{index}"
         records += _pairs(make_scene(key), split, pairs_per_scene, random.Random(f"{key}-queries"))
