@@ -1,7 +1,6 @@
 """Pairs that RefCOCO and one-word edits lack: plain names, absent things, sides and landmarks.
 
-They are made from COCO's boxes. False queries are worded as true ones are, so that the text alone
-says little about the label.
+Most are made from COCO's boxes, with false queries that are worded as true ones are.
 """
 
 import dataclasses
@@ -75,7 +74,10 @@ def supplement(
 
 
 def _further_attributes(pairs: Sequence[Record]) -> Iterator[Pair]:
-    """`generate` lists spare negatives for InfoNCE. Those that aren't nouns are scarce and hard."""
+    """`generate` lists spare negatives for InfoNCE. Those that aren't nouns are scarce and hard.
+
+    Unlike its pairs, they aren't balanced by word: a rare colour is mostly false here.
+    """
     taken = {(row.photo, row.counterparts[0]) for row in pairs}
     for row in pairs:
         for false in row.counterparts[1:]:

@@ -4,6 +4,7 @@ import pytest
 import transformers
 from skimage import data
 
+from crec_jax.photos import encoders
 from crec_jax.pretrained import owlvit
 from crec_jax.pretrained.hub import Checkpoint
 from input_pipeline.errors import InputError
@@ -80,6 +81,10 @@ def test_published_weights_and_tokenizer_match_transformers():
     expected_boxes, expected_logits = reference(model, pixels, ids)
     np.testing.assert_allclose(boxes, expected_boxes * 6, atol=1e-3)
     np.testing.assert_allclose(logits, expected_logits, atol=5e-3)
+
+    detector, variables = owlvit.load_detector(checkpoint, encoders.KERNEL_TYPE)
+    rounded = jax.jit(detector.apply)(variables, pixels).boxes
+    assert 0 < np.median(np.abs(rounded - boxes)) < 2e-3
 
 
 def test_a_folder_of_something_else_is_refused(tmp_path):

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 import transformers
+from skimage import data
 
 from crec_jax.photos import encoders
 from crec_jax.pretrained import siglip
@@ -9,7 +10,12 @@ from crec_jax.pretrained.hub import Checkpoint
 
 torch = pytest.importorskip("torch")
 
-TOWER = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 8, "intermediate_size": 12}
+TOWER = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "hidden_size": 8,
+    "intermediate_size": 12,
+}
 
 
 def unit(x):
@@ -61,9 +67,21 @@ def test_published_words_from_a_few_places_are_close_to_transformers():
     model = transformers.SiglipTextModel.from_pretrained(checkpoint.folder).requires_grad_(False)
     expected = unit(model(torch.tensor(ids)).pooler_output)
 
-    tower, variables = siglip.load_text_tower(checkpoint)
+    tower, variables = siglip.load_text_tower(checkpoint, encoders.KERNEL_TYPE)
     embed = jax.jit(tower.apply, static_argnums=(2, 3))
     found = embed(variables, ids, encoders.SIGLIP_PLACES, encoders.SIGLIP_COUNTS)
     cosines = np.asarray(found) @ expected.T
     assert cosines.diagonal().min() > 0.97
     assert cosines[~np.eye(3, dtype=bool)].max() < 0.9
+
+
+@pytest.mark.slow
+def test_published_image_tower_in_bfloat16_is_close_to_transformers():
+    checkpoint = Checkpoint("google/siglip-base-patch16-224")
+    pixels = data.astronaut()[None, :448:2, :448:2]
+    model = transformers.SiglipVisionModel.from_pretrained(checkpoint.folder).requires_grad_(False)
+    expected = unit(model(torch.tensor(pixels).permute(0, 3, 1, 2) / 127.5 - 1).pooler_output)
+
+    tower, variables = siglip.load_image_tower(checkpoint, encoders.KERNEL_TYPE)
+    found = jax.jit(tower.apply)(variables, pixels, np.ones((1, 1, 196), np.float32))
+    assert np.asarray(found)[0, 0] @ expected[0] > 0.999

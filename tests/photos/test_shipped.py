@@ -1,0 +1,99 @@
+"""The shipped head on photos unlike RefCOCO's, and fine-tuning it. One file, to load it once."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+
+from crec_jax import main
+from crec_jax.photos import rebuild
+from crec_jax.photos.family import PhotosFamily
+from crec_jax.predict import Predictor
+from crec_jax.workdir import SHIPPED, TrainedModel
+from input_pipeline.boxes import iou
+
+
+@pytest.fixture(scope="module")
+def model():
+    return TrainedModel.load()
+
+
+@pytest.fixture(scope="module")
+def predictor(model):
+    return Predictor(model)
+
+
+@pytest.mark.parametrize(
+    ("photo", "query", "box", "absent"),
+    [
+        ("astronaut", "astronaut", (20, 15, 365, 512), "elephant"),
+        ("chelsea", "cat", (0, 0, 420, 300), "bus"),
+        ("coffee", "cup", (170, 18, 412, 305), "elephant"),
+    ],
+)
+def test_finds_the_one_object_and_not_an_absent_one(predictor, photo, query, box, absent):
+    true, false = predictor.predict(getattr(skimage.data, photo)(), [query, f"the {absent}"])
+    assert true.found
+    assert iou(true.box, box) > 0.5
+    assert false.mismatch == absent
+
+
+def test_tells_left_from_right(predictor):
+    cat, cup = skimage.data.chelsea()[:, 60:360], skimage.data.coffee()[:300, 140:440]
+    left, right = predictor.predict(np.hstack([cat, cup]), ["cat on the left", "cat on the right"])
+    assert left.found
+    assert iou(left.box, (0, 0, 300, 300)) > 0.5
+    assert not right.found
+
+
+def files_with_paths(folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert files
+    return [x.name for x in files if re.search(rb"/(tmp|work|root|home|Users)/", x.read_bytes())]
+
+
+def test_the_shipped_folder_is_small_and_names_no_machine():
+    assert sum(path.stat().st_size for path in SHIPPED.rglob("*")) < 10e6
+    assert files_with_paths(SHIPPED) == []
+
+
+@pytest.fixture
+def quick_compiles():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+def test_one_command_fine_tunes_it_on_a_table(model, predictor, tmp_path, monkeypatch, request):
+    """The table gives the cup's name to the spoon, which only training can teach."""
+    monkeypatch.setenv("CREC_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(PhotosFamily, "encoders", model.family.encoders)  # Loaded already.
+    coffee, spoon = skimage.data.coffee(), (325, 65, 425, 325)
+    Image.fromarray(coffee).save(tmp_path / "coffee.png")
+    Image.fromarray(skimage.data.chelsea()).save(tmp_path / "cat.png")
+    (tmp_path / "rows.csv").write_text(
+        "image,query,x1,y1,x2,y2\n"
+        "coffee.png,cup,325,65,425,325\n"
+        "coffee.png,dog,,,,\n"
+        "cat.png,cat,0,0,420,300\n"
+        "cat.png,cup,,,,\n"
+    )
+    assert iou(predictor.predict(coffee, "cup")[0].best_box, spoon) < 0.5
+    request.getfixturevalue("quick_compiles")
+    flags = ["--config=configs/crec.py:photos", "--config.init_from=shipped"]
+    flags += ["--config.train.num_steps=24", "--config.train.batch_size=4"]
+    flags += ["--config.train.queries_per_photo=2", "--config.optimizer.learning_rate=2e-3"]
+    flags += [f"--annotations={tmp_path / 'rows.csv'}", f"--workdir={tmp_path / 'run'}"]
+    assert main.main(flags) == 0
+    assert len(list((tmp_path / "cache").glob("photos-*/*"))) == 2
+
+    rebuild.export(tmp_path / "run", tmp_path / "exported")
+    assert files_with_paths(tmp_path / "exported") == []
+    tuned = TrainedModel.load(tmp_path / "exported")
+    assert tuned.family.vocabulary >= model.family.vocabulary
+    cup, dog = Predictor(tuned).predict(coffee, ["cup", "dog"])
+    assert iou(cup.box, spoon) > 0.5
+    assert not dog.found
