@@ -175,16 +175,17 @@ def photos(config: ConfigDict) -> None:
     head.siglip = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
     head.image_side = 512  # What OWL-ViT sees.
     head.num_candidates = 32
-    head.width = 64
+    head.width = 96
     head.pair_width = 32  # For each word and candidate.
     head.num_layers = 2
-    head.dropout = 0.4  # Of the frozen features of a candidate.
+    head.dropout = 0.5  # Of the frozen features of a candidate.
     head.word_dropout = 0.1
     head.alpha = 0.25  # Eq. 5, for the counterfactual head.
-    config.data.holdout = 0.08
+    config.data.holdout = 0.06
     config.loss.update(counterfactual_weight=0.5, contrastive_weight=0.2, word_weight=1.0)
-    config.optimizer.update(name="adam", learning_rate=3e-3, weight_decay=0.05, clip_norm=1.0)
-    config.train.update(epochs=(3.0, 4.0), batch_size=64, checkpoint_every=1000)
+    config.optimizer.update(name="adam", learning_rate=2.5e-3, weight_decay=0.1, clip_norm=1.0)
+    config.train.update(epochs=(18.0, 1.8), batch_size=64, checkpoint_every=5000, log_every=200)
+    config.eval.update(photos_per_device=4, queries_per_device=32)
 
 
 def lvlm(config: ConfigDict) -> None:
