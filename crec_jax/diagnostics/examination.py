@@ -197,6 +197,9 @@ def _attribute(probe: attribution.Probe, method: str, side: Side) -> Json:
         # The signs stay. Sizes alone are large wherever the photo is far from the baseline, and
         # would give even a model with random weights a high AFC.
         weights, checks = integral.weights, [integral.error.tolist(), integral.points]
+    if not np.isfinite(weights).all():
+        logger.warning("The gradients on %s are not finite, so it gets no map.", side.photo.name)
+        return None
     maps = afc.paint(weights, probe.regions, side.photo.size())
     maps /= np.maximum(np.abs(maps).max((1, 2), keepdims=True), 1e-30)
     return [maps.round(4).tolist(), *checks]

@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import matplotlib
+import numpy as np
+from PIL import Image
+
 from crec_jax import drawing
-from crec_jax.diagnostics import afc
-from crec_jax.diagnostics.attribution import grid_regions
 from crec_jax.diagnostics.examination import METHODS, Case, Reply
 from crec_jax.diagnostics.sec import BoxOutput, Edit
 from crec_jax.diagnostics.suite import FACTORS, Side
@@ -71,11 +73,15 @@ def _marked(text: str, edits: Sequence[Edit]) -> list[tuple[str, str]]:
 
 def _pictures(side: Side, reply: Reply, has_box: bool) -> dict[str, str]:
     photo = side.photo.load()
-    cells = grid_regions((0, 0, *photo.size), afc.SIDE, afc.SIDE)
     box = BoxOutput(*reply.output).box if has_box else None
     pictures = {"Photo": drawing.draw_boxes(photo, [box], _SIDE, side.region)}
     for method, found in reply.attributions.items():
-        pictures[METHODS[method]] = drawing.draw_attention(
-            photo, cells, found.maps[0].ravel().clip(0), _SIDE * 3 // 4
-        )
+        pictures[METHODS[method]] = _overlay(pictures["Photo"], found.maps[0])
     return {name: photo_uri(picture) for name, picture in pictures.items()}
+
+
+def _overlay(picture: Image.Image, weights: np.ndarray) -> Image.Image:
+    """In colour over the photo in grey: dimming the photo would hide a map on its dark parts."""
+    colors = matplotlib.colormaps["inferno"](weights.clip(0), bytes=True)[..., :3]
+    heat = Image.fromarray(colors).resize(picture.size, Image.Resampling.BILINEAR)
+    return Image.blend(picture.convert("L").convert("RGB"), heat, 0.6)
