@@ -5,6 +5,8 @@ import hypothesis
 import pytest
 
 os.environ["NO_GCE_CHECK"] = "true"  # TFDS would otherwise look for Google Cloud.
+# The tests' programs are small and run a few times, so compiling is most of their cost.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 hypothesis.settings.register_profile(
     "seeded",
