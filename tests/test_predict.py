@@ -73,7 +73,7 @@ def test_the_shipped_model_boxes_a_true_query_and_blames_the_wrong_word(shipped,
     assert (color.mismatch, noun.mismatch) == ("green", "dog")
 
 
-@pytest.mark.xfail(reason="a known miss of the shipped model, which docs/predict.md names")
+@pytest.mark.xfail(strict=True, reason="a known miss, which docs/predict.md names")
 def test_the_shipped_model_sees_that_the_suit_is_orange(shipped, astronaut):
     assert shipped.predict(astronaut, "woman in orange suit")[0].found
 
