@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from crec_jax.devices import compute_dtype
+from crec_jax.diagnostics.edited import unedited
 from crec_jax.diagnostics.suite import Pair, read_suite
 from crec_jax.family import Variables
 from crec_jax.models.binding import Binding, Bound, Design
@@ -67,7 +68,8 @@ def train_adapter(config: ConfigDict, workdir: PathLike) -> None:
         state = state or _first_state(config, batches(0), inherited)
         if jax.process_index() == 0:
             directory.remove_partial_files()
-            directory.write_training_photos({portable_key(pair.photo) for pair in pairs})
+            if not stored:
+                directory.write_training_photos(_photos_seen(config, pairs))
             directory.write_run(run)
         weights = sum(x.size for x in state.params.values())
         logger.info("Training %s weights on %s pairs.", f"{weights:,}", f"{len(pairs):,}")
@@ -175,6 +177,13 @@ def _fingerprint(pairs: Sequence[Pair]) -> str:
         for side in pair.sides
     ]
     return content_key(repr(content).encode())[:16]
+
+
+def _photos_seen(config: ConfigDict, pairs: Sequence[Pair]) -> set[str]:
+    """Lets `diagnose` warn of pairs that the module was trained on, here or in `init_from`."""
+    earlier = Workdir.named(config.init_from).read_training_photos() if config.init_from else None
+    photos = {portable_key(unedited(side.photo)) for pair in pairs for side in pair.sides}
+    return photos | (earlier or set())
 
 
 def _first_state(config: ConfigDict, batch: Any, inherited: Weights | None) -> TrainState:

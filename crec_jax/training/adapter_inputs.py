@@ -108,10 +108,8 @@ class PairBatches:
         pairs, edited = zip(*(self._order[first + index] for index in range(share)), strict=True)
         sides = [self._side(*side) for both in pairs for side in both]
         columns = (np.stack(column) for column in zip(*sides, strict=True))
-        return PairBatch(
-            *(x.reshape(layout.devices, -1, 2, *x.shape[1:]) for x in columns),
-            np.array(edited, np.int32).reshape(layout.devices, -1),
-        )
+        arrays = [x.reshape(layout.devices, -1, 2, *x.shape[1:]) for x in columns]
+        return PairBatch._make([*arrays, np.array(edited, np.int32).reshape(layout.devices, -1)])
 
     def _side(self, image_key: str, text_key: str, answer: tuple[int, ...]) -> tuple:
         image, hidden = self._cache.read(image_key), self._cache.read(text_key)["hidden"]

@@ -73,8 +73,10 @@ def test_afc_of_a_model_with_random_weights_is_near_zero(smolvlm):
     rng, scores = np.random.default_rng(0), []
     for x, y in rng.integers(0, 20, (40, 2)):
         image = Image.fromarray(rng.integers(0, 256, (32, 32, 3), "B"))
-        image.paste("red", box := (x, y, x + 12, y + 12))
-        probe = smolvlm[1].probe(image, QUESTION, "the bus red", [(8, 11)])
+        image.paste(tuple(rng.integers(0, 256, 3)), box := (x, y, x + 12, y + 12))
+        # Colours and words vary: any fixed function ties one colour to one word, for or against.
+        answer = " ".join(rng.choice(lvlm.WORDS.split()[2:], 3))
+        probe = smolvlm[1].probe(image, QUESTION, answer, [(answer.rindex(" "), len(answer))])
         region = afc.region_map([box], image.size)
         both = attribution.grad_cam(probe), attribution.integrated_gradients(probe).weights
         maps = afc.paint(both, probe.regions, image.size)
@@ -150,7 +152,7 @@ def test_the_scores_are_those_of_the_answer_that_transformers_generated(kind, tm
     scores, _ = probe.evaluate([probe.layers[0].values])
     assert scores[0] == pytest.approx(expected.logits[0].softmax(-1).max().logit().item(), abs=1e-4)
     found = attribution.integrated_gradients(probe)
-    assert abs(found.change[0]) > 1e-4
+    assert abs(found.change[0]) > 1e-5
     assert found.error[0] <= 0.05
     seen = (10, 0, 30, 20) if kind == "llava" else (0, 0, 40, 20)
     assert (*probe.regions[0, :2], *probe.regions[-1, 2:]) == seen

@@ -13,6 +13,7 @@ from crec_jax.pretrained.smolvlm import SmolVlm
 from crec_jax.training.adapter import load_adapter
 from crec_jax.training.adapter_inputs import PairBatches
 from crec_jax.training.checkpoints import Checkpoints
+from crec_jax.workdir import Workdir
 from input_pipeline.loader import Layout
 from input_pipeline.sources.scenes import make_scene
 from tests import lvlm
@@ -142,6 +143,10 @@ def test_the_workdir_holds_the_module_alone(workdir):
     arrays = Checkpoints(workdir / "checkpoints").newest().arrays
     assert "frozen" not in arrays
     assert "params/slots/start" in arrays["params"]
+
+
+def test_the_workdir_lists_the_photos_of_both_sides(workdir):
+    assert Workdir(workdir).read_training_photos() == {"first", "second"}
 
 
 def test_two_hosts_share_the_batch_of_one(workdir, model):
