@@ -80,7 +80,7 @@ def _transformers(checkpoint: Checkpoint, pixels: np.ndarray) -> Works:
     try:
         import torch
     except ImportError as error:
-        raise InputError("This comparison needs PyTorch: pip install 'crec_jax[torch]'.") from error
+        raise InputError("This comparison needs PyTorch: pip install '.[torch]'.") from error
     import transformers
 
     model = transformers.OwlViTForObjectDetection.from_pretrained(checkpoint.folder).eval()
