@@ -35,8 +35,9 @@ def text_edits(first: str, second: str, factor_words: Container[str]) -> list[Ed
     # Equally short alignments can differ, so a fixed order keeps the score symmetric.
     source, target = sorted((0, 1), key=texts.__getitem__)
     places = []
-    for tag, old, new in Levenshtein.editops(texts[source], texts[target]):
-        places += [(source, old)] * (tag != "insert") + [(target, new)] * (tag != "delete")
+    for edit in Levenshtein.editops(texts[source], texts[target]):
+        places += [(source, edit.src_pos)] * (edit.tag != "insert")
+        places += [(target, edit.dest_pos)] * (edit.tag != "delete")
     changed = [(side, tokens[side][place]) for side, place in sorted(places)]
     return [Edit(side, t.start, t.stop, t.word in factor_words) for side, t in changed]
 
@@ -76,10 +77,10 @@ def box_edits(pair: Pair, first: BoxOutput, second: BoxOutput) -> list[Edit]:
         (bool(moved), not flips),
         (first.mismatch != second.mismatch, flips and edited_words(pair).issuperset(blamed)),
     ]
-    side = int(second.mismatch is not None or first.mismatch is None)  # Where the report marks it.
+    marked = int(second.mismatch is not None or first.mismatch is None)  # The side, in the report.
     edits, start = [], 0
-    for part, (is_changed, is_factor) in zip(outputs[side].parts(), changes, strict=True):
-        edits += [Edit(side, start, start + len(part), is_factor)] * is_changed
+    for part, (is_changed, is_factor) in zip(outputs[marked].parts(), changes, strict=True):
+        edits += [Edit(marked, start, start + len(part), is_factor)] * is_changed
         start += len(part) + 1
     return edits
 

@@ -91,7 +91,9 @@ def is_right(side: Side, text: str) -> bool:
     tokens = tokenize(text)
     words = tuple(token.word for token in tokens)
     asked = set(canonical_words(side.prompt))  # Repeating the question answers nothing.
-    rivals = [(word,) for word in _alternatives(expected) if word not in asked]
+    rivals: list[tuple[str, ...]] = [
+        (word,) for word in _alternatives(expected) if word not in asked
+    ]
     rivals += map(canonical_words, side.choices or _offered(side.prompt, expected))
     for place, token in enumerate(tokens):
         if expected == ("zero",) and token.word in ("no", "none"):

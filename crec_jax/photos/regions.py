@@ -30,7 +30,8 @@ def rank(
 
 def patch_weights(boxes: Float[np.ndarray, "N 4"], grid: int) -> Float[np.ndarray, "N T"]:
     """How much each cell of a grid belongs to each box. The rim, often background, counts less."""
-    rows, columns = _profile(boxes[:, 1], boxes[:, 3], grid), _profile(*boxes[:, ::2].T, grid)
+    left, top, right, bottom = boxes.T
+    rows, columns = _profile(top, bottom, grid), _profile(left, right, grid)
     return (rows[:, :, None] * columns[:, None]).reshape(len(boxes), -1)
 
 

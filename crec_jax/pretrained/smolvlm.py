@@ -85,7 +85,7 @@ class SmolVlm:
         self._tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self.end: int = self._tokenizer.token_to_id(_END)
+        (self.end,) = self._ids(_END)
         self._before = np.array(self._ids(f"<|im_start|>User:{_AROUND_IMAGE}<global-img>"))
         self._after = np.array(self._ids(_AROUND_IMAGE))
         self._turn = self._ids(f"{_END}\nAssistant:")
@@ -103,9 +103,8 @@ class SmolVlm:
         short = max(
             2 * math.ceil(int(longest / aspect if aspect >= 1 else longest * aspect) / 2), 1
         )
-        image = image.resize(
-            (longest, short)[:: 1 if aspect >= 1 else -1], Image.Resampling.LANCZOS
-        )
+        size = (longest, short) if aspect >= 1 else (short, longest)
+        image = image.resize(size, Image.Resampling.LANCZOS)
         return np.asarray(image.resize((self._side, self._side), Image.Resampling.LANCZOS))
 
     def visual_tokens(self, image: Image.Image) -> Float[np.ndarray, "N C"]:

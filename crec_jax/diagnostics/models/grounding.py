@@ -117,13 +117,12 @@ class BoxSubject:
             for each in (view, grey)
         )
         canvas = (0, 0, *view.arrays["image"].shape[:2])
-        return [
-            Features(
-                *(np.asarray(x, np.float32).reshape(-1, x.shape[-1]) for x in both),
-                view.frame.to_photo(grid_regions(canvas, *both[0].shape[1:3])),
-            )
-            for both in zip(real, blank, strict=True)
-        ]
+        maps = []
+        for both in zip(real, blank, strict=True):
+            seen, baseline = (np.asarray(x, np.float32).reshape(-1, x.shape[-1]) for x in both)
+            regions = view.frame.to_photo(grid_regions(canvas, *both[0].shape[1:3]))
+            maps.append(Features(seen, baseline, regions))
+        return maps
 
     def _encode(self, weights: Weights, photo: dict[str, Any]) -> Any:
         return self._family.model.apply(nest(weights), photo, False, method="encode_photos")

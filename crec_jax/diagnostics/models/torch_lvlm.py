@@ -119,9 +119,8 @@ class TorchLvlm:
             return scores.detach().cpu().numpy(), [torch.stack(gradients).cpu().numpy()]
 
         regions = grid_regions(self._seen_part(image.size), side, side)
-        return Probe(
-            [Features(*(x[extra:].cpu().numpy() for x in (real, blank)), regions)], evaluate
-        )
+        seen, baseline = (x[extra:].cpu().numpy() for x in (real, blank))
+        return Probe([Features(seen, baseline, regions)], evaluate)
 
     def _inputs(self, image: Image.Image, prompt: str) -> dict[str, Any]:
         for token in self._processor.tokenizer.all_special_tokens:
