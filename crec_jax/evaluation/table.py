@@ -14,10 +14,14 @@ class Table(NamedTuple):
 
     def text(self) -> str:
         """The title above aligned columns."""
-        lines = [self.header, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        aligned = (
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for name, *cells in lines
-        )
-        return "\n".join([self.title, *(f"  {line}".rstrip() for line in aligned)])
+        lines = align([self.header, *self.rows])
+        return "\n".join([self.title, *(f"  {line}".rstrip() for line in lines)])
+
+
+def align(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A line for each row, with the first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in rows
+    ]

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from crec_jax.evaluation import text_only
+from crec_jax.evaluation.table import align
 from crec_jax.generation.edits import Drop, Outcome
 from input_pipeline.records import AttributeType
 
@@ -13,11 +14,7 @@ def summarize(outcomes: Sequence[Outcome]) -> str:
     splits = list(dict.fromkeys(outcome.record.split for outcome in outcomes))
     columns = [_column([o for o in outcomes if o.record.split == split]) for split in splits]
     rows = [["", *splits]] + [[name, *(c[name] for c in columns)] for name in columns[0]]
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in rows
-    )
+    return "\n".join(align(rows))
 
 
 def _column(outcomes: Sequence[Outcome]) -> dict[str, str]:
