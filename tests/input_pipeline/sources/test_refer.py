@@ -77,7 +77,7 @@ def test_instances(write, instances):
         (71, (103.93, 9.99, 238.15, 187.41), 1, "person", False),
         (72, (400, 50, 640, 200), 18, "dog", True),
     ]
-    assert photos[30] == ((5, 6), [])
+    assert (photos[30].size, photos[30].objects) == ((5, 6), [])
 
 
 @pytest.mark.parametrize("field", ["image_id", "category_id"])
