@@ -24,6 +24,7 @@ from input_pipeline.stages import plan_stages
 from input_pipeline.vocabulary import Vocabulary
 
 _FROZEN_WORD_WIDTH = 300  # GloVe's.
+_TRAINING_PHOTOS = 1024  # grain's shuffle takes milliseconds an item when there are only a few.
 _STEPS_ON_ACCELERATORS = 20  # In one timed call, so that the queue of steps fills as in a run.
 
 
@@ -45,7 +46,7 @@ def random_family(config: ConfigDict) -> GridFamily:
 def training_batches(family: GridFamily, layout: loader.Layout, queries: int) -> Any:
     """The second stage's batches, which cost the most: every loss is on."""
     data = family.config.data
-    records = samples.random_records(layout.photos, -(-queries // 2), data.max_words)
+    records = samples.random_records(_TRAINING_PHOTOS, -(-queries // 2), data.max_words)
     stage = plan_stages(records, queries, True)[1]
     return loader.TrainingBatches(stage, family.featurizer, layout, data.negatives, 0)
 
