@@ -71,7 +71,7 @@ def test_the_small_preset_fits_64_real_pairs(folder, tmp_path):
     pairs = first_rows(folder / "swapped_pairs.json", 128, tmp_path / "pairs.json")
     workdir = f"--workdir={tmp_path / 'run'}"
     flags = [f"--annotations={pairs}", f"--images={folder / 'images'}"]
-    length = ["--config.train.num_steps=600", "--config.train.epochs=1,5"]
+    length = ["--config.train.num_steps=2000", "--config.train.epochs=1,1"]
     batch = "--config.train.batch_size=32"
     assert main(["--config=configs/crec.py:small", workdir, *flags, *length, batch]) == 0
     assert main(["evaluate", workdir, "--split=train", f"--output={tmp_path}"]) == 0
