@@ -83,7 +83,7 @@ def defaults() -> ConfigDict:
     binding.width = 32  # Of a slot and of each query.
     binding.invariance_weight = 0.0
     binding.change_weight = 0.0
-    binding.margin = 0.5  # The cosine distance by which an edit should move its stream.
+    binding.margin = 0.5  # How far an edit should move its stream, scaled to unit length.
 
     config.optimizer = optimizer = ConfigDict()
     optimizer.name = "muon"  # For hidden layers, with Adam for the rest. Or "adam" for all.

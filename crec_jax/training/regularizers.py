@@ -42,8 +42,9 @@ def pair_terms(
 
     `edited` is each pair's `Stream`, or `NO_STREAM`. `config` is `config.binding`.
     """
-    # A cosine, so that neither term can be met by scaling the streams.
-    distance = optax.cosine_distance(first, second, epsilon=1e-6)
+    # Between directions, so that neither term can be met by scaling the streams. A pair's streams
+    # start almost equal, where a cosine is flat and couldn't part them.
+    distance = optax.safe_norm(_direction(first) - _direction(second), 0.0, axis=-1)
     is_edited = edited[..., None] == jnp.arange(len(Stream))
 
     def share(values: Array, mask: Array) -> Array:
@@ -65,3 +66,7 @@ def query_terms(
     table = np.array([NO_STREAM, *(_TYPE_STREAMS[kind] for kind in AttributeType)])
     following = jnp.roll(streams, -1, axis=1)
     return pair_terms(streams, following, jnp.asarray(table)[edit_type], edit_type > 0, config)
+
+
+def _direction(x: Float[Array, "*B D"]) -> Float[Array, "*B D"]:
+    return x / optax.safe_norm(x, 1e-6, axis=-1, keepdims=True)

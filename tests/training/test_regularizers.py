@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from ml_collections import ConfigDict
@@ -9,7 +10,8 @@ from crec_jax.training import regularizers
 from input_pipeline.records import AttributeType
 
 CONFIG = ConfigDict({"invariance_weight": 2.0, "change_weight": 10.0, "margin": 0.5})
-EAST, NORTH, NEAR = [3.0, 0.0], [0.0, 2.0], [4.0, 3.0]  # From EAST: distances 0, 1 and 0.2.
+# From EAST, chords of the unit circle of 0, 1 and 0.2: the cosines are 1, 0.5 and 0.98.
+EAST, FAR, NEAR = [3.0, 0.0], [1.0, 3**0.5], [49.0, 99**0.5]
 
 
 def on_devices(function, *arrays):
@@ -30,10 +32,20 @@ def on_devices(function, *arrays):
 )
 def test_a_pair_worked_on_paper(factor, invariance, change):
     edited = regularizers.FACTOR_STREAMS[factor]
-    found = on_devices(
-        regularizers.pair_terms, [[EAST] * 3], [[EAST, NEAR, NORTH]], [edited], [True]
-    )
+    found = on_devices(regularizers.pair_terms, [[EAST] * 3], [[EAST, NEAR, FAR]], [edited], [True])
     assert found == pytest.approx([invariance, change, 2 * invariance + 10 * change], abs=1e-5)
+
+
+@pytest.mark.parametrize(("angle", "slope"), [(1e-3, -10), (0.0, 0)])
+def test_streams_that_are_almost_equal_are_pushed_apart_at_full_strength(angle, slope):
+    def total(angle):
+        first = jnp.array([[EAST] * 3])
+        second = first.at[0, 0].set(jnp.stack([jnp.cos(angle), jnp.sin(angle)]))
+        pair = first, second, jnp.array([0]), jnp.array([True])
+        return regularizers.pair_terms(*pair, CONFIG)[0]
+
+    found = jax.vmap(jax.grad(total), axis_name=DEVICE_AXIS)(jnp.array([angle]))
+    assert found[0] == pytest.approx(slope, abs=1e-2)
 
 
 def test_every_factor_has_a_rule():
@@ -41,7 +53,7 @@ def test_every_factor_has_a_rule():
 
 
 def test_queries_are_compared_with_the_next_row_and_averaged_over_all_devices():
-    still, moved = [EAST] * 3, [EAST, NEAR, NORTH]
+    still, moved = [EAST] * 3, [EAST, NEAR, FAR]
     streams = [[[still, moved, still, moved]], [[moved, still, moved, still]]]
     types = [
         [[AttributeType.COLOR, 0, AttributeType.HEAD_NOUN, 0]],
