@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image, ImageDraw, ImageFont
 
-from crec_jax.result import Result
+from crec_jax.inference.result import Result
 from input_pipeline.boxes import Box
 from input_pipeline.errors import InputError
 from input_pipeline.files import write_atomically

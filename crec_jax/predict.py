@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from crec_jax.featureless import is_featureless
-from crec_jax.inference import Answers, Runner
-from crec_jax.result import Result, read_results
-from crec_jax.workdir import PathLike, TrainedModel
+from crec_jax.inference.featureless import is_featureless
+from crec_jax.inference.result import Result, read_results
+from crec_jax.inference.runner import Answers, Runner
+from crec_jax.inference.workdir import PathLike, TrainedModel
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.images import ImageLike, load_image
 from input_pipeline.records import Photo

@@ -30,7 +30,7 @@ from etils import epath
 from jax._src import compilation_cache, compiler
 from jaxlib import _jax
 
-from crec_jax.training.checkpoints import Checkpoints
+from crec_jax.storage.checkpoints import Checkpoints
 from crec_jax.training.logs import RunLog
 from input_pipeline.pixels import PixelFeaturizer
 from tests import tiny
@@ -39,7 +39,7 @@ TIMEOUT = 900  # Only so that a hang ends.
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["crec_jax.training.loop", "crec_jax.training.events", "crec_jax.grid", __name__]
+    ["crec_jax.training.loop", "crec_jax.training.events", "crec_jax.families.crec", __name__]
 )
 
 

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from crec_jax import drawing
-from crec_jax.result import Result
+from crec_jax.inference.result import Result
 
 BOX = (100, 50, 300, 150)
 FOUND = Result("red cup", True, 0.9, BOX, BOX, None)

@@ -12,12 +12,12 @@ import skimage.data
 from etils import epath
 from PIL import ExifTags, Image
 
-from crec_jax.evaluation.calibration import Calibration
 from crec_jax.evaluation.study import study
+from crec_jax.families.photos.encoders import Encoders
+from crec_jax.inference.calibration import Calibration
+from crec_jax.inference.workdir import TrainedModel
 from crec_jax.main import main
-from crec_jax.photos.encoders import Encoders
 from crec_jax.predict import Predictor
-from crec_jax.workdir import TrainedModel
 from input_pipeline.boxes import iou
 from input_pipeline.errors import InputError
 from input_pipeline.sources import read_annotations

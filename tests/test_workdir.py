@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from crec_jax.errors import InputError
+from crec_jax.inference.workdir import FORMAT_VERSION, TrainedModel, Workdir
 from crec_jax.predict import Predictor
 from crec_jax.training.loop import train_and_evaluate
-from crec_jax.workdir import FORMAT_VERSION, TrainedModel, Workdir
 from tests import processes
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"

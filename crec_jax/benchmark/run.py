@@ -13,7 +13,7 @@ from crec_jax.benchmark.timing import PRODUCT_FLOPS, Stopwatch, peak_bytes
 from crec_jax.benchmark.workloads import Work, Workloads
 from crec_jax.config import flat_config, load_packaged
 from crec_jax.devices import compute_dtype
-from crec_jax.evaluation.table import Table
+from crec_jax.reporting.table import Table
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 
 from crec_jax.benchmark import samples
 from crec_jax.benchmark.timing import count_flops
-from crec_jax.grid import GridFamily
-from crec_jax.inference import Runner
+from crec_jax.families.crec import CRecFamily
+from crec_jax.inference.runner import Runner
 from crec_jax.training.packing import pack_state
 from crec_jax.training.plan import batch_layout
 from crec_jax.training.state import initial_state, initial_weights
@@ -36,14 +36,14 @@ class Work(NamedTuple):
     flops: int
 
 
-def random_family(config: ConfigDict) -> GridFamily:
+def random_family(config: ConfigDict) -> CRecFamily:
     """The config's model with a made-up vocabulary. No pretrained file is read."""
     model = config.model
     width = model.word_width if model.word_vectors == "learned" else _FROZEN_WORD_WIDTH
-    return GridFamily(config, Vocabulary(samples.WORDS), width)
+    return CRecFamily(config, Vocabulary(samples.WORDS), width)
 
 
-def training_batches(family: GridFamily, layout: loader.Layout, queries: int) -> Any:
+def training_batches(family: CRecFamily, layout: loader.Layout, queries: int) -> Any:
     """The second stage's batches, which cost the most: every loss is on."""
     data = family.config.data
     records = samples.random_records(_TRAINING_PHOTOS, -(-queries // 2), data.max_words)

@@ -88,8 +88,8 @@ def run(args: argparse.Namespace) -> None:
 
     suite = read_suite(args.pairs, args.images)
     from crec_jax import devices
+    from crec_jax.commands.subjects import load_subject
     from crec_jax.diagnostics.diagnose import examine
-    from crec_jax.diagnostics.models.loading import load_subject
 
     devices.cache_compiles()
     subject, seen = load_subject(args.model, args.backend, args.dtype, settings.max_new_tokens)

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     devices.join_cluster(args)
     devices.cache_compiles()
     from crec_jax.evaluation import splits, study
-    from crec_jax.workdir import Workdir
+    from crec_jax.inference.workdir import Workdir
 
     model, workdir = model_flags.load(args), Workdir.named(args.workdir)
     chosen = splits.choose_splits(model.config, args.annotations, args.images, args.split)

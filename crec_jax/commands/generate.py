@@ -8,8 +8,8 @@ import os
 from etils import epath
 
 from crec_jax.generation import pipeline, summary
-from crec_jax.generation.journal import Journal
 from crec_jax.generation.settings import METHODS, Settings
+from crec_jax.storage.journal import Journal
 from input_pipeline.errors import InputError
 from input_pipeline.records import Record
 from input_pipeline.sources import read_annotations

@@ -8,7 +8,7 @@ from crec_jax import config as configs
 from input_pipeline.errors import InputError
 
 if TYPE_CHECKING:
-    from crec_jax.workdir import TrainedModel
+    from crec_jax.inference.workdir import TrainedModel
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load(args: argparse.Namespace) -> "TrainedModel":
     """The model that the flags name."""
-    from crec_jax.workdir import Workdir
+    from crec_jax.inference.workdir import Workdir
 
     if args.workdir == "":  # An unset shell variable must not stand for another model.
         raise InputError(

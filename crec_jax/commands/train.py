@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     devices.cache_compiles()
     workdir = args.workdir or f"runs/{config.preset or 'scenes'}"
     if config.family == "lvlm":
-        from crec_jax.training.adapter import train_adapter
+        from crec_jax.lvlm.adapter import train_adapter
 
         train_adapter(config, workdir)
     else:

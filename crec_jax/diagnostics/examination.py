@@ -14,8 +14,8 @@ from jaxtyping import Float
 from crec_jax.diagnostics import afc, attribution, failures, hallucination, sec
 from crec_jax.diagnostics.subjects import Json, Subject, TextSubject
 from crec_jax.diagnostics.suite import FACTORS, Pair, Side
-from crec_jax.generation.journal import Journal
-from crec_jax.photos.cache import content_key
+from crec_jax.storage.cache import content_key
+from crec_jax.storage.journal import Journal
 from input_pipeline.records import Photo
 
 logger = logging.getLogger(__name__)

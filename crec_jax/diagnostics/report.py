@@ -12,8 +12,8 @@ from crec_jax import drawing
 from crec_jax.diagnostics.examination import METHODS, Case, Reply
 from crec_jax.diagnostics.sec import BoxOutput, Edit
 from crec_jax.diagnostics.suite import FACTORS, Side
-from crec_jax.evaluation.page import photo_uri, render_page
-from crec_jax.evaluation.table import Table
+from crec_jax.reporting.page import photo_uri, render_page
+from crec_jax.reporting.table import Table
 
 PICTURED_PAIRS = 300  # About 10 MB. Later pairs are shown as text.
 _SIDE = 224

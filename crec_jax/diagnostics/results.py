@@ -9,8 +9,8 @@ import numpy as np
 from crec_jax.diagnostics import afc, attribution, failures
 from crec_jax.diagnostics.examination import METHODS, Case
 from crec_jax.diagnostics.suite import FACTORS
-from crec_jax.evaluation.bootstrap import Bootstrap, Estimate
-from crec_jax.evaluation.table import Table
+from crec_jax.reporting.bootstrap import Bootstrap, Estimate
+from crec_jax.reporting.table import Table
 
 ALL = "all"
 # Each figure's heading and decimals.

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool, Float
 
-from crec_jax.evaluation.calibration import Calibration
 from crec_jax.evaluation.metrics import Outcomes, outcomes
 from crec_jax.evaluation.predictions import Predictions, Survey, predict_records, survey_photos
-from crec_jax.inference import Runner
-from crec_jax.result import Result, read_results
-from crec_jax.workdir import TrainedModel
+from crec_jax.inference.calibration import Calibration
+from crec_jax.inference.result import Result, read_results
+from crec_jax.inference.runner import Runner
+from crec_jax.inference.workdir import TrainedModel
 from input_pipeline import boxes
 from input_pipeline.records import Photo, Record, by_photo
 

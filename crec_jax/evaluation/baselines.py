@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from crec_jax.evaluation import text_only
 from crec_jax.evaluation.answered import Answered
 from crec_jax.evaluation.scores import Decisions
+from crec_jax.reporting import text_only
 
 THRESHOLDS = (0.01, 0.1, 0.5)  # The paper's. Fitting one on the split would flatter it.
 

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from sklearn.metrics import roc_curve
 
 from crec_jax.evaluation.answered import Answered
-from crec_jax.evaluation.page import chart_uri, new_chart
 from crec_jax.evaluation.scores import Decisions
+from crec_jax.reporting.page import chart_uri, new_chart
 
 _BINS = 10
 _MODEL = "#0072B2"

@@ -8,8 +8,8 @@ import numpy as np
 
 from crec_jax import drawing
 from crec_jax.evaluation.answered import Answered
-from crec_jax.evaluation.page import photo_uri
-from crec_jax.result import Result
+from crec_jax.inference.result import Result
+from crec_jax.reporting.page import photo_uri
 from input_pipeline.records import Record
 
 _EXAMPLES = 4

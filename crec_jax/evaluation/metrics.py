@@ -7,8 +7,8 @@ import numpy as np
 from clu import metrics
 from jaxtyping import Bool
 
-from crec_jax.evaluation.calibration import Calibration
 from crec_jax.evaluation.predictions import Predictions
+from crec_jax.inference.calibration import Calibration
 from input_pipeline import boxes
 from input_pipeline.records import Record
 

@@ -10,9 +10,9 @@ import tqdm
 from jax.experimental import multihost_utils
 from jaxtyping import Bool, Float
 
-from crec_jax.featureless import is_featureless
-from crec_jax.inference import Runner
-from crec_jax.training.state import Weights
+from crec_jax.inference.featureless import is_featureless
+from crec_jax.inference.runner import Runner
+from crec_jax.weights import Weights
 from input_pipeline.boxes import Size
 from input_pipeline.records import Photo, Record
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from crec_jax.evaluation import summary
 from crec_jax.evaluation.answered import Answered
-from crec_jax.evaluation.calibration import Calibration
 from crec_jax.evaluation.curves import charts
 from crec_jax.evaluation.gallery import gallery
-from crec_jax.evaluation.page import render_page
 from crec_jax.evaluation.scores import Decisions, Scores
-from crec_jax.workdir import TrainedModel
+from crec_jax.inference.calibration import Calibration
+from crec_jax.inference.workdir import TrainedModel
+from crec_jax.reporting.page import render_page
 
 
 class Section(NamedTuple):

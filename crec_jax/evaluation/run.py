@@ -13,8 +13,8 @@ from crec_jax.evaluation.answered import Answered, answer_split
 from crec_jax.evaluation.metrics import accuracies
 from crec_jax.evaluation.samples import draw_samples
 from crec_jax.evaluation.scores import Decisions, Scorer, Scores, with_edited_word
-from crec_jax.inference import Runner
-from crec_jax.workdir import TrainedModel
+from crec_jax.inference.runner import Runner
+from crec_jax.inference.workdir import TrainedModel
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Record
 

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from crec_jax.evaluation.answered import Answered
-from crec_jax.evaluation.bootstrap import Bootstrap
 from crec_jax.evaluation.metrics import Flags, Outcomes, hits
+from crec_jax.reporting.bootstrap import Bootstrap
 from input_pipeline.records import AttributeType, Record
 
 Scores = dict[str, Any]  # As in results.json.

@@ -13,7 +13,7 @@ from crec_jax.evaluation.answered import Answered, answer_split
 from crec_jax.evaluation.baselines import baselines
 from crec_jax.evaluation.caveats import caveats
 from crec_jax.evaluation.run import default_runner, score_split, write_results
-from crec_jax.workdir import TrainedModel
+from crec_jax.inference.workdir import TrainedModel
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Record
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from crec_jax.evaluation.bootstrap import Estimate
 from crec_jax.evaluation.scores import Scores
-from crec_jax.evaluation.table import Table
+from crec_jax.reporting.bootstrap import Estimate
+from crec_jax.reporting.table import Table
 
 METRICS = {
     "acc_box": "Acc-Box",

@@ -8,10 +8,10 @@ import tokenizers
 from scipy import special
 
 from crec_jax.generation.edits import Drop, Edit, Expression, Outcome
-from crec_jax.generation.journal import Journal
 from crec_jax.generation.settings import Settings
 from crec_jax.pretrained.bert import MaskedLanguageModel
 from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.storage.journal import Journal
 from input_pipeline.errors import InputError
 from input_pipeline.text import Words, split_words
 

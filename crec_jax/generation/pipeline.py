@@ -8,8 +8,8 @@ from etils import epath
 from crec_jax.generation import parsing, verified
 from crec_jax.generation.attributes import find_attributes
 from crec_jax.generation.edits import Expression, Outcome
-from crec_jax.generation.journal import Journal
 from crec_jax.generation.settings import Settings
+from crec_jax.storage.journal import Journal
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Record

@@ -3,9 +3,9 @@
 import collections
 from collections.abc import Sequence
 
-from crec_jax.evaluation import text_only
-from crec_jax.evaluation.table import align
 from crec_jax.generation.edits import Drop, Outcome
+from crec_jax.reporting import text_only
+from crec_jax.reporting.table import align
 from input_pipeline.records import AttributeType
 
 

@@ -1,1 +1,1 @@
-"""The `photos` preset: a small trained head over frozen OWL-ViT and SigLIP features."""
+"""The shipped model, and the recipe that rebuilds it."""

@@ -10,9 +10,9 @@ from crec_jax import devices
 from crec_jax.config import load_config
 from crec_jax.errors import InputError
 from crec_jax.generation.pipeline import write_pairs
+from crec_jax.inference.workdir import PathLike, Workdir
 from crec_jax.photos.supplement import supplement
 from crec_jax.training.loop import train_and_evaluate
-from crec_jax.workdir import PathLike, Workdir
 from input_pipeline.sources import read_annotations
 from input_pipeline.sources.instances import read_instances
 

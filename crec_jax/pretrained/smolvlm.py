@@ -18,9 +18,9 @@ import tokenizers
 from jaxtyping import Array, DTypeLike, Float, Int, UInt8
 from PIL import Image
 
-from crec_jax.photos import cache
 from crec_jax.pretrained import llama, transformer
 from crec_jax.pretrained.hub import Checkpoint, Params
+from crec_jax.storage import cache
 from input_pipeline.errors import InputError
 
 MODEL_TYPE = "idefics3"

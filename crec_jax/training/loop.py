@@ -13,24 +13,23 @@ from ml_collections import ConfigDict
 
 from crec_jax.errors import Preempted
 from crec_jax.evaluation.run import Results, evaluate
-from crec_jax.inference import Runner
-from crec_jax.training.checkpoints import Checkpoint, Checkpoints
+from crec_jax.inference.runner import Runner
+from crec_jax.inference.workdir import PathLike, Run, TrainedModel, Workdir
+from crec_jax.storage.checkpoints import BestKeeper, Checkpoint, Checkpoints
 from crec_jax.training.logs import RunLog
 from crec_jax.training.packing import pack_state, unpack_state
 from crec_jax.training.plan import Plan, plan_run
 from crec_jax.training.preemption import stop_requests
-from crec_jax.training.selection import BestKeeper, judge
+from crec_jax.training.selection import judge
 from crec_jax.training.state import (
     TrainState,
-    flatten,
     initial_state,
     initial_weights,
-    nest,
     state_from_arrays,
     state_to_arrays,
 )
 from crec_jax.training.step import TrainStep, make_train_step
-from crec_jax.workdir import PathLike, Run, TrainedModel, Workdir
+from crec_jax.weights import flatten, nest
 from input_pipeline import loader
 from input_pipeline.errors import InputError
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from crec_jax.training.state import Weights
+from crec_jax.weights import Weights
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Jordan et al., 2024.
 _ITERATIONS = 5

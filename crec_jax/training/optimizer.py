@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from crec_jax.training.muon import muon_steps
 from crec_jax.training.packing import Packed, pack, unpack
-from crec_jax.training.state import Weights
+from crec_jax.weights import Weights
 
 
 def learning_rate(

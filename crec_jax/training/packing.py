@@ -12,7 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from crec_jax.training.state import WEIGHT_FIELDS, TrainState, Weights
+from crec_jax.training.state import WEIGHT_FIELDS, TrainState
+from crec_jax.weights import Weights
 
 _PACKED_FIELDS = [name for name in WEIGHT_FIELDS if name != "frozen"]
 

@@ -11,10 +11,11 @@ from ml_collections import ConfigDict
 
 from crec_jax.config import flat_config
 from crec_jax.data import read_records
-from crec_jax.family import Family, family_class
-from crec_jax.training.checkpoints import Checkpoint, Checkpoints
-from crec_jax.training.state import Weights
-from crec_jax.workdir import Run, TrainedModel, Workdir
+from crec_jax.families.lookup import family_class
+from crec_jax.families.protocol import Family
+from crec_jax.inference.workdir import Run, TrainedModel, Workdir
+from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
+from crec_jax.weights import Weights
 from input_pipeline.dataset import Dataset, check_photos, portable_key, split_records
 from input_pipeline.errors import InputError
 from input_pipeline.loader import Layout

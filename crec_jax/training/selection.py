@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from etils import epath
 
-from crec_jax.evaluation.calibration import Calibration
 from crec_jax.evaluation.metrics import accuracies, outcomes
 from crec_jax.evaluation.predictions import predict_records
-from crec_jax.inference import Runner
-from crec_jax.training.checkpoints import Checkpoint, Checkpoints
-from crec_jax.training.state import TrainState, state_from_arrays
-from crec_jax.workdir import Run
+from crec_jax.inference.calibration import Calibration
+from crec_jax.inference.runner import Runner
+from crec_jax.inference.workdir import Run
+from crec_jax.training.state import TrainState
 from input_pipeline.records import Record
 
 
@@ -35,18 +33,3 @@ def judge(run: Run, runner: Runner, holdout: Sequence[Record], state: TrainState
         score = scores.get("acc_cf" if knows_pairs and labels.any() else "acc_box", 0.0)
     rank = [int(knows_pairs), score, step]
     return {"rank": rank, "calibration": calibration._asdict(), "holdout": scores}
-
-
-class BestKeeper:
-    """`best/`, which is written after the checkpoint that it comes from."""
-
-    def __init__(self, directory: epath.Path) -> None:
-        self._saved = Checkpoints(directory, keep=1)
-        self.best = self._saved.newest()
-
-    def offer(self, checkpoint: Checkpoint) -> None:
-        """Saves the checkpoint's averaged weights if `judge` ranked it above all before it."""
-        step, arrays, notes = checkpoint
-        if notes.get("rank", []) > (self.best.notes["rank"] if self.best else []):
-            self.best = Checkpoint(step, state_from_arrays(arrays).averaged_weights(), notes)
-            self._saved.save(self.best)

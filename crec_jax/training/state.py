@@ -1,16 +1,13 @@
 """Everything that a training step changes."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import traverse_util
 
-from crec_jax.family import Family, Variables
+from crec_jax.families.protocol import Family
+from crec_jax.weights import Weights, flatten
 from input_pipeline.errors import InputError, some_of
-
-Weights = dict[str, Any]  # Flat: "params/neck/out/kernel" to its array.
 
 
 class TrainState(NamedTuple):
@@ -32,16 +29,6 @@ class TrainState(NamedTuple):
 
 
 WEIGHT_FIELDS = TrainState._fields[2:]
-
-
-def flatten(variables: Mapping[str, Any]) -> Weights:
-    """Flax's nested collections as one dictionary."""
-    return traverse_util.flatten_dict(dict(variables), sep="/")
-
-
-def nest(weights: Weights) -> Variables:
-    """The inverse of `flatten`."""
-    return traverse_util.unflatten_dict(weights, sep="/")
 
 
 def state_to_arrays(state: TrainState) -> dict[str, Any]:

@@ -9,12 +9,13 @@ import optax
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
-from crec_jax.family import Family, Variables
+from crec_jax.families.protocol import Family
+from crec_jax.models import losses, regularizers
 from crec_jax.models.outputs import DEVICE_AXIS, Outputs
-from crec_jax.training import losses, regularizers
 from crec_jax.training.optimizer import ema_decay, learning_rate, update
 from crec_jax.training.packing import Packed, pack, unpack
-from crec_jax.training.state import TrainState, flatten, nest
+from crec_jax.training.state import TrainState
+from crec_jax.weights import Variables, flatten, nest
 from input_pipeline.loader import Batch
 
 Scalars = dict[str, Float[Array, ""]]

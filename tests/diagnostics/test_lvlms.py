@@ -8,8 +8,8 @@ import pytest
 import transformers
 from PIL import Image
 
+from crec_jax.commands.subjects import load_subject
 from crec_jax.diagnostics import afc, attribution
-from crec_jax.diagnostics.models.loading import load_subject
 from crec_jax.diagnostics.models.protocol import split_tokens
 from input_pipeline.errors import InputError
 from tests import lvlm

@@ -12,9 +12,9 @@ from sklearn.metrics import roc_auc_score
 
 from crec_jax.evaluation.answered import answer_split
 from crec_jax.evaluation.run import default_runner
+from crec_jax.inference.workdir import TrainedModel
 from crec_jax.main import main
 from crec_jax.predict import Predictor
-from crec_jax.workdir import TrainedModel
 from input_pipeline.sources import read_annotations
 from input_pipeline.sources.scene_queries import scene_records
 from input_pipeline.sources.scenes import make_scene

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from crec_jax.evaluation.answered import Answered
 from crec_jax.evaluation.baselines import baselines
-from crec_jax.evaluation.calibration import Calibration
 from crec_jax.evaluation.predictions import Predictions
 from crec_jax.evaluation.run import score_split
 from crec_jax.evaluation.summary import METRICS
+from crec_jax.inference.calibration import Calibration
 from input_pipeline.records import AttributeType, Record
 from input_pipeline.sources.scenes import Scene
 

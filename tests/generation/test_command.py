@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from crec_jax.commands import generate as command
-from crec_jax.evaluation import text_only
 from crec_jax.generation import lexicon, parsing, pipeline
-from crec_jax.generation.journal import Journal
+from crec_jax.reporting import text_only
+from crec_jax.storage.journal import Journal
 from input_pipeline.errors import InputError
 from input_pipeline.records import AttributeType
 from input_pipeline.sources import read_annotations

@@ -3,7 +3,7 @@ import functools
 import jax
 import numpy as np
 
-from crec_jax.grid import GridFamily
+from crec_jax.families.crec import CRecFamily
 from input_pipeline.vocabulary import Vocabulary
 from tests import tiny
 from tests.weights import random_variables
@@ -22,7 +22,7 @@ def outputs(dtype="float32", shares_photos=True):
     images, tokens = IMAGES, TOKENS
     if not shares_photos:
         images, tokens = images.repeat(2, 0), tokens.reshape(4, 1, 4)
-    model = GridFamily(tiny.config(f"dtype={dtype}"), Vocabulary("abc"), 4).model
+    model = CRecFamily(tiny.config(f"dtype={dtype}"), Vocabulary("abc"), 4).model
     variables = random_variables(model, images, tokens, method=forward, gain=1.7)
     assert {x.dtype for x in jax.tree.leaves(variables)} == {np.dtype("float32")}
     with jax.default_matmul_precision("highest"):

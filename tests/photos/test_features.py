@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from crec_jax.config import load_config
-from crec_jax.photos import geometry, regions
-from crec_jax.photos.family import PhotosFamily
+from crec_jax.families.photos import geometry, regions
+from crec_jax.families.photos.family import PhotosFamily
 from input_pipeline.boxes import iou
 from input_pipeline.errors import InputError
 from input_pipeline.sources.photos import FilePhoto

@@ -9,10 +9,10 @@ import skimage.data
 from PIL import Image
 
 from crec_jax import main
+from crec_jax.families.photos.family import PhotosFamily
+from crec_jax.inference.workdir import SHIPPED, TrainedModel
 from crec_jax.photos import rebuild
-from crec_jax.photos.family import PhotosFamily
 from crec_jax.predict import Predictor
-from crec_jax.workdir import SHIPPED, TrainedModel
 from input_pipeline.boxes import iou
 
 

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from crec_jax.config import load_config
-from crec_jax.grid import GridFamily
+from crec_jax.families.crec import CRecFamily
 from crec_jax.models.backbone import CspDarkNet, to_unit_range
 from crec_jax.pretrained.cspdarknet import import_backbone
 from input_pipeline.errors import InputError
@@ -89,10 +89,10 @@ def test_wrong_keys_are_listed(published, like, tmp_path):
 @pytest.mark.parametrize("preset", ["refcoco", "refcoco+", "refcocog"])
 def test_the_paper_presets_name_what_is_missing_and_where_it_is(preset):
     with pytest.raises(InputError, match=r"(?s)cspdarknet_coco.pth.*SimREC.*glove.*stanford"):
-        GridFamily.create(load_config(f"configs/crec.py:{preset}"), [], None)
+        CRecFamily.create(load_config(f"configs/crec.py:{preset}"), [], None)
 
 
 def test_a_random_backbone_is_never_frozen():
     overrides = ["model.backbone_weights=", "model.word_vectors=learned"]
     with pytest.raises(InputError, match="frozen at random weights"):
-        GridFamily.create(load_config("configs/crec.py:refcoco", overrides), [], None)
+        CRecFamily.create(load_config("configs/crec.py:refcoco", overrides), [], None)

@@ -4,7 +4,7 @@ import pytest
 import transformers
 from skimage import data
 
-from crec_jax.photos import encoders
+from crec_jax.families.photos import encoders
 from crec_jax.pretrained import owlvit
 from crec_jax.pretrained.hub import Checkpoint
 from input_pipeline.errors import InputError

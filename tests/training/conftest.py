@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from crec_jax import inference
+from crec_jax.inference import runner as inference
 from crec_jax.training import loop, step
 
 _PROGRAMS = {}

@@ -7,13 +7,13 @@ import pytest
 
 from crec_jax.config import load_config
 from crec_jax.diagnostics.suite import Pair, Side, write_suite
+from crec_jax.inference.workdir import Workdir
+from crec_jax.lvlm.adapter import load_adapter
+from crec_jax.lvlm.inputs import PairBatches
 from crec_jax.main import main
 from crec_jax.pretrained.hub import Checkpoint
 from crec_jax.pretrained.smolvlm import SmolVlm
-from crec_jax.training.adapter import load_adapter
-from crec_jax.training.adapter_inputs import PairBatches
-from crec_jax.training.checkpoints import Checkpoints
-from crec_jax.workdir import Workdir
+from crec_jax.storage.checkpoints import Checkpoints
 from input_pipeline.loader import Layout
 from input_pipeline.sources.scenes import make_scene
 from tests import lvlm

@@ -6,11 +6,12 @@ import pytest
 
 from crec_jax.config import load_config
 from crec_jax.data import read_records
-from crec_jax.grid import GridFamily
+from crec_jax.families.crec import CRecFamily
+from crec_jax.inference.workdir import TrainedModel
 from crec_jax.training.packing import pack_state
-from crec_jax.training.state import initial_state, initial_weights, nest
+from crec_jax.training.state import initial_state, initial_weights
 from crec_jax.training.step import make_train_step
-from crec_jax.workdir import TrainedModel
+from crec_jax.weights import nest
 from input_pipeline.errors import InputError
 from input_pipeline.loader import Layout, TrainingBatches
 from input_pipeline.stages import plan_stages
@@ -32,7 +33,7 @@ def base(tiny_workdir):
 
 @pytest.fixture(scope="module")
 def family(base):
-    return GridFamily(CONFIG, base.family.vocabulary, base.family.word_width)
+    return CRecFamily(CONFIG, base.family.vocabulary, base.family.word_width)
 
 
 @pytest.fixture(scope="module")

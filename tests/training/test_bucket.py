@@ -10,9 +10,9 @@ from etils import epath
 from etils.epath import backend, gpath
 from orbax.checkpoint._src.path import gcs_utils
 
-from crec_jax.training.checkpoints import Checkpoints
+from crec_jax.inference.workdir import TrainedModel
+from crec_jax.storage.checkpoints import Checkpoints
 from crec_jax.training.loop import train_and_evaluate
-from crec_jax.workdir import TrainedModel
 from tests import processes, tiny
 
 

@@ -8,7 +8,7 @@ import sys
 import jax
 from etils import epath
 
-from crec_jax.training.checkpoints import Checkpoints
+from crec_jax.storage.checkpoints import Checkpoints
 from tests import processes
 from tests.processes import Fault
 

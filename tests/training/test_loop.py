@@ -10,12 +10,12 @@ import pytest
 from etils import epath
 
 from crec_jax.errors import InputError, Preempted
+from crec_jax.inference.workdir import TrainedModel, Workdir
 from crec_jax.main import main
+from crec_jax.storage.checkpoints import Checkpoints
 from crec_jax.training import loop
-from crec_jax.training.checkpoints import Checkpoints
 from crec_jax.training.logs import RunLog
 from crec_jax.training.loop import train_and_evaluate
-from crec_jax.workdir import TrainedModel, Workdir
 from tests import processes, tiny
 
 pytestmark = pytest.mark.usefixtures("reused_programs")

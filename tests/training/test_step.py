@@ -4,10 +4,11 @@ import pytest
 
 from crec_jax.benchmark.timing import count_flops
 from crec_jax.data import read_records
-from crec_jax.grid import GridFamily
+from crec_jax.families.crec import CRecFamily
 from crec_jax.training.packing import pack_state, unpack_state
-from crec_jax.training.state import flatten, initial_state, initial_weights
+from crec_jax.training.state import initial_state, initial_weights
 from crec_jax.training.step import make_train_step
+from crec_jax.weights import flatten
 from input_pipeline.loader import Layout, TrainingBatches
 from input_pipeline.stages import plan_stages
 from input_pipeline.vocabulary import Vocabulary, words_of
@@ -20,7 +21,7 @@ STAGE_STEPS = np.array([4, 4], np.int32)
 def set_up(*overrides):
     config = tiny.config(*overrides)
     records = read_records(config, ["train"])
-    family = GridFamily(config, Vocabulary(words_of(records)), config.model.word_width)
+    family = CRecFamily(config, Vocabulary(words_of(records)), config.model.word_width)
     batch = TrainingBatches(plan_stages(records, 4, True)[1], family.featurizer, Layout(4), 1, 0)(0)
     photo, query = jax.tree.map(lambda x: x[0], (batch.photo, batch.query))
 

@@ -15,11 +15,11 @@ from crec_jax.diagnostics import sec
 from crec_jax.diagnostics.attribution import Features, Probe, grid_regions
 from crec_jax.diagnostics.subjects import Blank
 from crec_jax.diagnostics.suite import Pair, Side
-from crec_jax.inference import Runner
+from crec_jax.inference.result import read_results
+from crec_jax.inference.runner import Runner
+from crec_jax.inference.workdir import TrainedModel
 from crec_jax.models.outputs import counterfactual_logit
-from crec_jax.result import read_results
-from crec_jax.training.state import Weights, nest
-from crec_jax.workdir import TrainedModel
+from crec_jax.weights import Weights, nest
 from input_pipeline import boxes
 from input_pipeline.featurizer import Arrays, View
 from input_pipeline.text import Words, split_words

@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from sklearn.metrics import cohen_kappa_score
 
 from crec_jax.diagnostics.suite import FACTORS, Pair, Side
-from crec_jax.evaluation.table import Table
+from crec_jax.reporting.table import Table
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.files import write_atomically
 from input_pipeline.sources import files, tables

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from crec_jax.diagnostics.suite import FACTORS, MODES, Pair
-from crec_jax.evaluation import text_only
-from crec_jax.evaluation.table import Table
+from crec_jax.reporting import text_only
+from crec_jax.reporting.table import Table
 from input_pipeline import text
 from input_pipeline.records import Record
 from input_pipeline.sources.scenes import Scene

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from crec_jax.evaluation import text_only
+from crec_jax.reporting import text_only
 from input_pipeline.records import AttributeType
 from input_pipeline.sources.scene_queries import scene_records
 from input_pipeline.sources.scenes import COLORS, make_scene

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from crec_jax.family import Family
+from crec_jax.families.protocol import Family
 from crec_jax.models.outputs import counterfactual_logit
-from crec_jax.training.state import Weights, nest
+from crec_jax.weights import Weights, nest
 from input_pipeline import loader
 
 

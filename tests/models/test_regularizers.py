@@ -5,8 +5,8 @@ import pytest
 from ml_collections import ConfigDict
 
 from crec_jax.diagnostics.suite import FACTORS
+from crec_jax.models import regularizers
 from crec_jax.models.outputs import DEVICE_AXIS
-from crec_jax.training import regularizers
 from input_pipeline.records import AttributeType
 
 CONFIG = ConfigDict({"invariance_weight": 2.0, "change_weight": 10.0, "margin": 0.5})

@@ -3,9 +3,8 @@
 The loader, the step, the losses, the metrics and the workdir are the same for both.
 """
 
-import importlib
 from collections.abc import Sequence
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import flax.linen as nn
 from etils import epath
@@ -13,12 +12,10 @@ from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from crec_jax.models.outputs import Outputs
-from input_pipeline.errors import InputError
+from crec_jax.weights import Variables
 from input_pipeline.featurizer import Featurizer
 from input_pipeline.records import Photo, Record
 from input_pipeline.text import Words
-
-Variables = dict[str, Any]  # Flax collections: "params", and "batch_stats" where there are any.
 
 
 class Family(Protocol):
@@ -62,15 +59,3 @@ class Family(Protocol):
         self, outputs: Outputs, box: Float[Array, "P Q 4"], has_box: Bool[Array, "P Q"]
     ) -> tuple[Float[Array, "P Q"], Float[Array, "P Q"]]:
         """L_loc for each query: its sum, and what it adds to the global batch's divisor."""
-
-
-def family_class(config: ConfigDict) -> type[Family]:
-    """The class that `config.family` names. Imported late, since each has its own libraries."""
-    if config.family == "grid":
-        return importlib.import_module("crec_jax.grid").GridFamily
-    if config.family == "photos":
-        return importlib.import_module("crec_jax.photos.family").PhotosFamily
-    raise InputError(
-        f"This needs a model that gives boxes, and config.family is {config.family!r}; expected "
-        "'grid' or 'photos'. An LVLM's workdir is for `diagnose --model`."
-    )

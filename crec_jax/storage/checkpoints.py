@@ -28,6 +28,12 @@ class Checkpoint(NamedTuple):
     arrays: dict[str, Any]
     notes: dict[str, Any]
 
+    def averaged(self) -> "Checkpoint":
+        """From a training state's checkpoint, one of the weights that are evaluated."""
+        parts = ("frozen", "average_params", "average_statistics")
+        weights = {path: x for part in parts for path, x in self.arrays.get(part, {}).items()}
+        return self._replace(arrays=weights)
+
 
 class Checkpoints:
     """Orbax commits a step by a rename, or in a bucket by a marker file.
@@ -92,6 +98,20 @@ class Checkpoints:
         for path in list(self._directory.iterdir()) if self._directory.exists() else []:
             if _STEP_FOLDER.fullmatch(path.name) and path.name not in map(str, steps):
                 path.rmtree(missing_ok=True)
+
+
+class BestKeeper:
+    """`best/`, which is written after the checkpoint that it comes from."""
+
+    def __init__(self, directory: epath.Path) -> None:
+        self._saved = Checkpoints(directory, keep=1)
+        self.best = self._saved.newest()
+
+    def offer(self, checkpoint: Checkpoint) -> None:
+        """Saves the checkpoint's averaged weights if its notes rank it above all before it."""
+        if checkpoint.notes.get("rank", []) > (self.best.notes["rank"] if self.best else []):
+            self.best = checkpoint.averaged()
+            self._saved.save(self.best)
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -12,7 +12,7 @@ import tokenizers
 from jaxtyping import Array, Float
 from PIL import Image
 
-from crec_jax.photos import regions
+from crec_jax.families.photos import regions
 from crec_jax.pretrained import owlvit, siglip
 from crec_jax.pretrained.hub import Checkpoint
 from input_pipeline.errors import InputError

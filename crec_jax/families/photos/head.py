@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from crec_jax.families.photos import geometry
 from crec_jax.models.outputs import Outputs
-from crec_jax.photos import geometry
 
 Inputs = dict[str, Array]
 
@@ -248,7 +248,7 @@ class Judge(nn.Module):
 
 
 class Head(nn.Module):
-    """See `crec_jax.family.Family.model`."""
+    """See `crec_jax.families.protocol.Family.model`."""
 
     width: int
     pair_width: int

@@ -43,13 +43,13 @@ def load_subject(
 def _load_workdir(name: str, dtype: str, max_tokens: int) -> tuple[Subject, Collection[str]]:
     # Imported late: a hub model needs none of the training libraries.
     from crec_jax.diagnostics.models.grounding import BoxSubject
-    from crec_jax.workdir import TrainedModel, Workdir
+    from crec_jax.inference.workdir import TrainedModel, Workdir
 
     workdir = Workdir.named(name)
     seen = workdir.read_training_photos() or ()
     if workdir.read_run().config.family != "lvlm":
         return BoxSubject(TrainedModel.load(name, {"dtype": dtype})), seen
-    from crec_jax.training.adapter import load_adapter
+    from crec_jax.lvlm.adapter import load_adapter
 
     base, adapter = load_adapter(name)
     model = smolvlm.SmolVlm(Checkpoint(base), devices.compute_dtype(dtype))

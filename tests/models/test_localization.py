@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crec_jax.models.heads import decode_grid
-from crec_jax.training.localization import assign_cells, grid_loss, overlaps
+from crec_jax.models.localization import assign_cells, grid_loss, overlaps
 from input_pipeline import boxes
 
 RELEASE = np.load(pathlib.Path(__file__).parent.parent / "parity" / "box_loss.npz")

@@ -7,7 +7,7 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from crec_jax.featureless import is_featureless
+from crec_jax.inference.featureless import is_featureless
 from input_pipeline.images import load_image
 from input_pipeline.sources.scenes import make_scene
 

@@ -17,11 +17,11 @@ import tqdm
 from jaxtyping import Array, Bool, Float, Int
 
 from crec_jax.diagnostics.suite import Pair, Side
-from crec_jax.photos.cache import Cache, content_key, user_cache
+from crec_jax.models.regularizers import FACTOR_STREAMS
 from crec_jax.pretrained import llama
 from crec_jax.pretrained.hub import Params
 from crec_jax.pretrained.smolvlm import SmolVlm
-from crec_jax.training.regularizers import FACTOR_STREAMS
+from crec_jax.storage.cache import Cache, content_key, user_cache
 from input_pipeline.errors import InputError
 from input_pipeline.loader import Layout
 from input_pipeline.records import Photo

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from crec_jax.training.checkpoints import Checkpoint, Checkpoints
+from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
 
 
 def checkpoint(step):

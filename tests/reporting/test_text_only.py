@@ -1,6 +1,6 @@
 import pytest
 
-from crec_jax.evaluation import text_only
+from crec_jax.reporting import text_only
 from input_pipeline.records import Record
 from input_pipeline.sources.photos import CocoPhoto
 

@@ -5,7 +5,8 @@ import pytest
 from scipy import special
 
 from crec_jax.config import load_config
-from crec_jax.training import losses, optimizer
+from crec_jax.models import losses
+from crec_jax.training import optimizer
 from crec_jax.training.muon import muon_steps
 from crec_jax.training.packing import pack_state, unpack_state
 from crec_jax.training.state import TrainState

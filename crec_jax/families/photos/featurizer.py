@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crec_jax.photos.cache import Cache
+from crec_jax.storage.cache import Cache
 from input_pipeline.boxes import Frame
 from input_pipeline.featurizer import Arrays, View
 from input_pipeline.records import Photo

@@ -11,15 +11,16 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from crec_jax.config import stored_config
-from crec_jax.evaluation.calibration import Calibration
-from crec_jax.family import Family, family_class
-from crec_jax.training.checkpoints import Checkpoint, Checkpoints
-from crec_jax.training.state import Weights, state_from_arrays
+from crec_jax.families.lookup import family_class
+from crec_jax.families.protocol import Family
+from crec_jax.inference.calibration import Calibration
+from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
+from crec_jax.weights import Weights
 from input_pipeline.errors import InputError
 from input_pipeline.files import is_remote, write_atomically
 
 FORMAT_VERSION = 1
-SHIPPED = pathlib.Path(__file__).parent / "photos" / "shipped"
+SHIPPED = pathlib.Path(__file__).parent.parent / "photos" / "shipped"
 
 _UNCALIBRATED = Calibration()
 
@@ -103,8 +104,7 @@ class Workdir:
         if best := Checkpoints(self.best).newest():
             return TrainedModel.of(config, family, best)
         if last := Checkpoints(self.checkpoints).newest():
-            weights = state_from_arrays(last.arrays).averaged_weights()
-            return TrainedModel.of(config, family, last._replace(arrays=weights))
+            return TrainedModel.of(config, family, last.averaged())
         raise InputError(f"{self.path} has no checkpoint that can be read. Train it first.")
 
     def read_training_photos(self) -> set[str] | None:

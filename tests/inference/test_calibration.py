@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from crec_jax.evaluation.calibration import Calibration
+from crec_jax.inference.calibration import Calibration
 from crec_jax.models.outputs import MASKED
 
 

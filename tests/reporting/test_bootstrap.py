@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from crec_jax.evaluation.bootstrap import Bootstrap, Estimate
+from crec_jax.reporting.bootstrap import Bootstrap, Estimate
 
 
 def test_the_interval_agrees_with_scipy_on_independent_rows():

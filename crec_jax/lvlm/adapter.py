@@ -19,20 +19,21 @@ from ml_collections import ConfigDict
 from crec_jax.devices import compute_dtype
 from crec_jax.diagnostics.edited import unedited
 from crec_jax.diagnostics.suite import Pair, read_suite
-from crec_jax.family import Variables
+from crec_jax.inference.workdir import PathLike, Run, Workdir
+from crec_jax.lvlm.inputs import PairBatches, some_layers
+from crec_jax.models import regularizers
 from crec_jax.models.binding import Binding, Bound, Design
 from crec_jax.models.outputs import DEVICE_AXIS
-from crec_jax.photos.cache import content_key
 from crec_jax.pretrained import llama
 from crec_jax.pretrained.hub import Checkpoint, Params
 from crec_jax.pretrained.smolvlm import Adapter, SmolVlm
-from crec_jax.training import plan, regularizers
-from crec_jax.training.adapter_inputs import PairBatches, some_layers
-from crec_jax.training.checkpoints import Checkpoints
+from crec_jax.storage.cache import content_key
+from crec_jax.storage.checkpoints import Checkpoints
+from crec_jax.training import plan
 from crec_jax.training.loop import run_steps
-from crec_jax.training.state import TrainState, Weights, flatten, nest, state_from_arrays
+from crec_jax.training.state import TrainState, state_from_arrays
 from crec_jax.training.step import Scalars, TrainStep, take_step
-from crec_jax.workdir import PathLike, Run, Workdir
+from crec_jax.weights import Variables, Weights, flatten, nest
 from input_pipeline.dataset import portable_key
 from input_pipeline.errors import InputError
 from input_pipeline.loader import Layout
@@ -215,4 +216,4 @@ def _read_workdir(workdir: PathLike) -> tuple[ConfigDict, Weights]:
         )
     if not (last := Checkpoints(directory.checkpoints).newest()):
         raise InputError(f"{directory.path} has no checkpoint that can be read. Train it first.")
-    return config, state_from_arrays(last.arrays).averaged_weights()
+    return config, last.averaged().arrays

@@ -1,7 +1,7 @@
 import pytest
 from etils import epath
 
-from crec_jax.generation.journal import Journal
+from crec_jax.storage.journal import Journal
 
 
 def test_an_interrupted_run_resumes_and_changed_input_is_redone(tmp_path):

@@ -15,14 +15,14 @@ from etils import epath
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
-from crec_jax.family import Variables
+from crec_jax.families.photos.encoders import Encoders
+from crec_jax.families.photos.featurizer import CachedFeaturizer
+from crec_jax.families.photos.head import ENCODERS, Head
+from crec_jax.models.localization import overlaps
 from crec_jax.models.outputs import Outputs
-from crec_jax.photos.cache import content_key, user_cache
-from crec_jax.photos.encoders import Encoders
-from crec_jax.photos.featurizer import CachedFeaturizer
-from crec_jax.photos.head import ENCODERS, Head
 from crec_jax.pretrained.hub import Checkpoint
-from crec_jax.training.localization import overlaps
+from crec_jax.storage.cache import content_key, user_cache
+from crec_jax.weights import Variables
 from input_pipeline import images
 from input_pipeline.featurizer import Arrays
 from input_pipeline.files import write_atomically
@@ -38,7 +38,7 @@ _OVERLAP_WEIGHT = 2.0
 
 @dataclasses.dataclass
 class PhotosFamily:
-    """See `crec_jax.family.Family`."""
+    """See `crec_jax.families.protocol.Family`."""
 
     config: ConfigDict
     vocabulary: frozenset[str]

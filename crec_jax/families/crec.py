@@ -14,13 +14,13 @@ from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from crec_jax.devices import compute_dtype
-from crec_jax.family import Variables
 from crec_jax.models.backbone import CspDarkNet, trunk_layers
 from crec_jax.models.binding import Design
 from crec_jax.models.crec import CRec
+from crec_jax.models.localization import grid_loss
 from crec_jax.models.outputs import Outputs
 from crec_jax.pretrained import cspdarknet, word_vectors
-from crec_jax.training.localization import grid_loss
+from crec_jax.weights import Variables
 from input_pipeline.errors import InputError
 from input_pipeline.files import write_atomically
 from input_pipeline.pixels import PixelFeaturizer
@@ -32,8 +32,8 @@ _VOCABULARY = "vocabulary.json"
 
 
 @dataclasses.dataclass
-class GridFamily:
-    """See `crec_jax.family.Family`."""
+class CRecFamily:
+    """See `crec_jax.families.protocol.Family`."""
 
     config: ConfigDict
     vocabulary: Vocabulary

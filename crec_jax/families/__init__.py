@@ -1,0 +1,1 @@
+"""What differs between the paper's network and the `photos` head."""

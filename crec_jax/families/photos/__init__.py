@@ -1,0 +1,1 @@
+"""A small trained head on frozen encoders."""

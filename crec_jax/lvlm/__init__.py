@@ -1,0 +1,1 @@
+"""Training the binding module inside a frozen LVLM."""
