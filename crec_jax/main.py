@@ -27,6 +27,12 @@ COMMANDS = {
         "box a phrase, or name its wrong word",
         '--image=photo.jpg --query="man in red shirt"',
     ),
+    "compare": (
+        "set evaluations side by side",
+        "runs/first runs/second",
+    ),
+    "demo": ("try a model on a web page", "--workdir=runs/mine"),
+    "download": ("fetch and pack the paper's data", "--output=data"),
     "generate": (
         "make counterfactual pairs",
         "--annotations=refcoco.json --split=train --output=pairs.json",
@@ -44,6 +50,7 @@ COMMANDS = {
         "--pairs=suite.jsonl --images=coco --model=runs/mine --output=diagnosis",
     ),
     "benchmark": ("measure speed on this machine", "--output=benchmark.json"),
+    "selftest": ("check this machine's accelerator", "--output=selftest.json"),
 }
 
 

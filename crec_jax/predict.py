@@ -13,8 +13,9 @@ from jaxtyping import Float
 from PIL import Image
 
 from crec_jax.inference.featureless import is_featureless
-from crec_jax.inference.result import Result, read_results
-from crec_jax.inference.runner import Answers, Runner
+from crec_jax.inference.reading import Reading, read_queries
+from crec_jax.inference.result import Result
+from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import PathLike, TrainedModel
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.images import ImageLike, load_image
@@ -61,28 +62,18 @@ class Predictor:
         texts = [queries] if isinstance(queries, str) else list(queries)
         words = [self._cut(query) for query in parse_queries(texts)]
         photo = _LoadedPhoto("the image", load_image(image))
-        if not texts:
-            return []
         with self._lock:
-            self._model.family.prepare([photo], words)
-            answers = self._runner.answer(self._weights, self._runner.pack([(photo, words)]))
-        _warn_of_unknown_words(words, answers)
-        probability = self._model.calibration.match_probability(answers.logit)
-        if is_featureless(photo.image):
+            readings = list(read_queries(self._runner, self._weights, [(photo, texts)], 0, True))
+        _warn_of_unknown_words(words, readings)
+        if texts and is_featureless(photo.image):
             logger.warning("The image is blank or noise, so nothing is found in it.")
-            probability = np.zeros_like(probability)
-        results = read_results(
-            texts, words, probability, answers.box, answers.word_logits, answers.word_mask
-        )
-        return [
-            Explanation(
-                result,
-                answers.regions[row],
-                answers.attention[row],
-                _blame(words[row], answers.word_logits[row], answers.word_mask[row]),
-            )
-            for row, result in enumerate(results)
-        ]
+            readings = [reading.blanked() for reading in readings]
+        explanations = []
+        for each in readings:
+            assert each.regions is not None and each.attention is not None
+            result = each.result(self._model.calibration)
+            explanations.append(Explanation(result, each.regions, each.attention, each.blame()))
+        return explanations
 
     def _cut(self, words: Words) -> Words:
         if len(words) > (limit := self._model.config.data.max_words):
@@ -118,18 +109,12 @@ class _LoadedPhoto(Photo):
         return file.getvalue()
 
 
-def _blame(words: Words, logits: np.ndarray, mask: np.ndarray) -> list[tuple[str, float]]:
-    places = np.flatnonzero(mask)
-    shares = np.exp(logits[places] - np.logaddexp.reduce(logits[places]))
-    return [(words[place], float(share)) for place, share in zip(places, shares, strict=True)]
-
-
-def _warn_of_unknown_words(queries: list[Words], answers: Answers) -> None:
+def _warn_of_unknown_words(queries: list[Words], readings: list[Reading]) -> None:
     unknown = dict.fromkeys(
         word
-        for words, mask in zip(queries, answers.word_mask, strict=True)
-        for word, is_known in zip(words, mask, strict=False)
-        if not is_known
+        for words, reading in zip(queries, readings, strict=True)
+        for word, logit in zip(words, reading.word_logits, strict=False)
+        if np.isnan(logit)
     )
     if unknown:
         logger.warning("Unknown to this model, and so not checked: %s.", some_of(unknown, 10))
