@@ -97,7 +97,9 @@ class CRecFamily:
         words = [] if model.word_vectors == "learned" else ["text/words"]
         return (*(f"backbone/{layer}" for layer in trunk), *words)
 
-    def prepare(self, photos: Sequence[Photo], queries: Sequence[Words]) -> None:
+    def prepare(
+        self, photos: Sequence[Photo], queries: Sequence[Words], store: bool = True
+    ) -> None:
         """This family caches nothing."""
 
     def load_pretrained(self, variables: Variables) -> Variables:

@@ -49,8 +49,13 @@ class Family(Protocol):
     def save(self, directory: epath.Path) -> None:
         """Writes what `load` needs, beside the config."""
 
-    def prepare(self, photos: Sequence[Photo], queries: Sequence[Words]) -> None:
-        """Fills whatever caches the featurizer reads for these photos and queries."""
+    def prepare(
+        self, photos: Sequence[Photo], queries: Sequence[Words], store: bool = True
+    ) -> None:
+        """Fills whatever caches the featurizer reads for these photos and queries.
+
+        Without `store` nothing is written, and these photos take the place of the last ones.
+        """
 
     def load_pretrained(self, variables: Variables) -> Variables:
         """Puts published weights into freshly initialised variables."""

@@ -27,6 +27,8 @@ class Reading:
     logit: float  # The log-odds of a counterfactual.
     # The same for each of `words`, if told that it was the edited one; NaN if it wasn't weighed.
     word_logits: Float[np.ndarray, " L"]
+    # Every box that the model could have given, or None if it isn't limited to candidates.
+    candidates: Float[np.ndarray, "N 4"] | None = None
     regions: Float[np.ndarray, "N 4"] | None = None
     attention: Float[np.ndarray, " N"] | None = None
 
@@ -66,13 +68,17 @@ def read_queries(
     requests: Sequence[tuple[Photo, Sequence[str]]],
     workers: int = 0,
     with_attention: bool = False,
+    store: bool = True,
 ) -> Iterator[Reading]:
-    """A reading of each query of each photo, in order. `weights` come from `runner.place`."""
+    """A reading of each query of each photo, in order. `weights` come from `runner.place`.
+
+    Without `store`, no features are written to the cache.
+    """
     asked = [(photo, [split_words(text) for text in texts]) for photo, texts in requests if texts]
     if not asked:
         return
     queries = [words for _, each in asked for words in each]
-    runner.family.prepare([photo for photo, _ in asked], queries)
+    runner.family.prepare([photo for photo, _ in asked], queries, store)
     rows = ((said, i) for said in runner.run(weights, asked, workers) for i in range(len(said.box)))
     texts = (text for _, each in requests for text in each)
     for text, words, (said, row) in zip(texts, queries, rows, strict=True):
@@ -85,6 +91,7 @@ def read_queries(
             float(said.confidence[row]),
             float(said.logit[row]),
             np.pad(logits, (0, len(words) - len(logits)), constant_values=np.nan),
+            said.regions[row] if said.has_candidates[row] else None,
             *((said.regions[row], said.attention[row]) if with_attention else ()),
         )
 

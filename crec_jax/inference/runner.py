@@ -26,6 +26,7 @@ class Answers(NamedTuple):
     word_mask: Bool[np.ndarray, "R L"]  # False for padding, and for words the model doesn't know.
     attention: Float[np.ndarray, "R N"]
     regions: Float[np.ndarray, "R N 4"]  # What `attention` is spread over.
+    has_candidates: Bool[np.ndarray, " R"]  # Whether the box is always one of the regions.
 
 
 class Runner:
@@ -128,6 +129,7 @@ def _answer(
         word_mask=query["word_mask"],  # type: ignore[arg-type]
         attention=outputs.attention,
         regions=outputs.boxes if outputs.regions is None else outputs.regions,
+        has_candidates=jnp.full(best.shape, outputs.regions is None),  # type: ignore[arg-type]
     )
     return jax.tree.map(lambda x: x.swapaxes(0, 1), answers)
 

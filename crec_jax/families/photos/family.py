@@ -84,16 +84,18 @@ class PhotosFamily:
         cache, data = user_cache("photos", self.encoders.photo_key), self.config.data
         return CachedFeaturizer(cache, data.max_words, data.flip, self.vocabulary)
 
-    def prepare(self, photos: Sequence[Photo], queries: Sequence[Words]) -> None:
+    def prepare(
+        self, photos: Sequence[Photo], queries: Sequence[Words], store: bool = True
+    ) -> None:
         """Runs the encoders on the photos and words that they haven't seen.
 
-        A lone photo, as in prediction, stays in memory until the next one, and nothing is written.
+        Without `store`, the photos stay in memory until the next call, and nothing is written.
         """
         distinct = list(dict.fromkeys(photos))
         words = {word for query in queries for word in query[: self.config.data.max_words]}
         words.update(mirror_words(tuple(words)))
-        if len(distinct) == 1:
-            self._prepare_lone_photo(distinct[0])
+        if not store or len(distinct) == 1:
+            self._hold_photos(distinct)
             self._add_words(sorted(words - self.featurizer.words.keys()))
         else:
             self._prepare_photos(distinct)
@@ -134,12 +136,13 @@ class PhotosFamily:
         image = images.decode(data, photo.name)
         return self.encoders.photo(image) | {"size": np.array(image.size)}
 
-    def _prepare_lone_photo(self, photo: Photo) -> None:
-        known, data = self.featurizer.photos, photo.read()
+    def _hold_photos(self, photos: Sequence[Photo]) -> None:
+        known = self.featurizer.photos
         for earlier in [other for other, kept in known.items() if not isinstance(kept, str)]:
             del known[earlier]
-        key = content_key(data)
-        known[photo] = key if key in self.featurizer.cache else self._encode(data, photo)
+        for photo in photos:
+            key = content_key(data := photo.read())
+            known[photo] = key if key in self.featurizer.cache else self._encode(data, photo)
 
     def _prepare_photos(self, photos: Sequence[Photo]) -> None:
         cache = self.featurizer.cache
