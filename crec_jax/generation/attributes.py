@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from crec_jax.generation import lexicon
 from crec_jax.generation.lexicon import Entry
-from crec_jax.generation.parsing import Token, parse
+from crec_jax.generation.parsing import Token
 from input_pipeline.records import AttributeType
 from input_pipeline.text import Words
 
@@ -18,7 +18,7 @@ _FRAME = re.compile(
 )
 _RANK = re.compile(r"first|second|third|fourth|fifth|\d+(st|nd|rd|th)")
 _ORDINAL = re.compile(rf"{_RANK.pattern}|\d+|last|two|three|from")
-_HEDGE = re.compile(r"not?|non|nor|without|but|or|except|isnt|doesnt|dont|cant|than|maybe")
+_HEDGE = re.compile("|".join([*lexicon.NEGATIONS, "but|or|except|than|maybe"]))
 _DIRECTION = re.compile(r"(look|fac|point|lean|turn|go|head|walk|mov)(ing|ed|s)|his|her|its|their")
 _FILLER = re.compile(r"the|a|an|very|sorry|lol|please|thanks|other|same|only")
 _NOT_ADJECTIVES = re.compile(r"next|close|colored|wearing|being|more|visible")
@@ -48,11 +48,6 @@ class Attribute:
     def describes_outfit(self) -> bool:
         """Whether the word stands before a garment or a body part."""
         return self.modifies is not None and self.modifies.group.name in _WORN
-
-
-def extract_attributes(queries: Sequence[Words]) -> list[tuple[Attribute, ...]]:
-    """The attribute words of each query, in reading order."""
-    return list(map(find_attributes, queries, parse(queries)))
 
 
 def find_attributes(words: Words, tokens: Sequence[Token]) -> tuple[Attribute, ...]:

@@ -30,7 +30,7 @@ _NEVER_EDITED = ("anything", "part")
 _DRAWS = 10  # Per attribute word, from its own group and again from the others.
 
 
-class Vocabulary:
+class Proposer:
     """Draws replacements about as often as a split's true queries use them."""
 
     def __init__(self, expressions: Iterable[Expression]) -> None:

@@ -8,8 +8,12 @@ import re
 from collections.abc import Iterator
 
 from input_pipeline.records import AttributeType
-from input_pipeline.text import Words
+from input_pipeline.text import Words, split_words
 
+# As `split_words` gives them, so "isn't" has lost its apostrophe.
+NEGATIONS = frozenset(
+    split_words("no not non none never neither nor nothing without isnt arent doesnt dont cant")
+)
 _PLURALS = {
     "child": "children",
     "foot": "feet",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from etils import epath
 
-from crec_jax.generation import parsing, verified
+from crec_jax.generation import default_method, parsing
 from crec_jax.generation.attributes import find_attributes
 from crec_jax.generation.edits import Expression, Outcome
 from crec_jax.generation.settings import Settings
@@ -41,11 +41,11 @@ def generate(
     context = _analyse([record for record in true if record.photo in photos], journal)
     expressions = [e for e in context if e.record.split in splits]
     if settings.method == "verified":
-        return verified.generate(expressions, context, instances, settings)
+        return default_method.generate(expressions, context, instances, settings)
 
-    from crec_jax.generation import paper  # Only this method needs JAX.
+    from crec_jax.generation import paper_method  # Only this method needs JAX.
 
-    return paper.generate(expressions, settings, journal)
+    return paper_method.generate(expressions, settings, journal)
 
 
 def write_pairs(path: epath.Path, pairs: Iterable[tuple[Record, Record]]) -> None:

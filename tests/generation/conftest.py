@@ -1,7 +1,7 @@
 import pytest
 
-from crec_jax.generation import pipeline
-from crec_jax.generation.attributes import extract_attributes
+from crec_jax.generation import parsing, pipeline
+from crec_jax.generation.attributes import find_attributes
 from crec_jax.generation.edits import Expression
 from crec_jax.generation.settings import Settings
 from input_pipeline.records import Record
@@ -22,7 +22,7 @@ def record():
 def expression():
     def make(*args, **kwargs):
         made = _record(*args, **kwargs)
-        return Expression(made, extract_attributes([made.query])[0])
+        return Expression(made, find_attributes(made.query, parsing.parse([made.query])[0]))
 
     return make
 

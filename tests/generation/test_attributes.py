@@ -5,10 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crec_jax.generation import lexicon, parsing
-from crec_jax.generation.attributes import Scope, extract_attributes
+from crec_jax.generation.attributes import Scope, find_attributes
 from input_pipeline.errors import InputError
 from input_pipeline.records import AttributeType
 from input_pipeline.text import split_words
+
+
+def extract_attributes(queries):
+    return list(map(find_attributes, queries, parsing.parse(queries)))
 
 
 def labelled(text):

@@ -8,8 +8,8 @@ from crec_jax.generation import candidates
 def replacements(expression, word):
     """All that many draws offer."""
     attribute = next(a for a in expression.attributes if expression.record.query[a.index] == word)
-    vocabulary, rng = candidates.Vocabulary([expression]), random.Random(0)
-    draws = (vocabulary.replacements(expression, attribute, rng) for _ in range(200))
+    proposer, rng = candidates.Proposer([expression]), random.Random(0)
+    draws = (proposer.replacements(expression, attribute, rng) for _ in range(200))
     return {entry.word for draw in draws for entry in draw}
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from crec_jax.generation.edits import Drop
-from crec_jax.generation.paper import Ranker
+from crec_jax.generation.paper_method import Ranker
 from crec_jax.pretrained.hub import Checkpoint
 from input_pipeline.errors import InputError
 

@@ -1,9 +1,9 @@
 import pytest
 
 from crec_jax.generation import lexicon
-from crec_jax.generation.scenes import Scene
+from crec_jax.generation.facts import PhotoFacts
+from crec_jax.generation.risk import RiskModel
 from crec_jax.generation.settings import Settings
-from crec_jax.generation.verification import Verifier
 from input_pipeline.sources.instances import Instance, PhotoInstances
 
 LEFT, RIGHT = (10, 10, 90, 190), (210, 10, 290, 190)
@@ -17,10 +17,10 @@ def is_safe(expression):
         said = [expression(text, LEFT), *([expression(other, RIGHT)] if other else [])]
         listed = [Instance(0, b, 0, n, False) for n, b in zip(objects, (LEFT, RIGHT), strict=False)]
         listed += [Instance(0, RIGHT, 0, "person", True)] * crowd
-        scene = Scene(said, PhotoInstances((300, 200), listed) if objects else None)
+        facts = PhotoFacts(said, PhotoInstances((300, 200), listed) if objects else None)
         attribute = next(a for a in said[0].attributes if said[0].record.query[a.index] == old)
         annotated = {"person", "zebra", "giraffe", "car", "truck", "bus"} if objects else set()
-        risk = Verifier(scene, said[0], attribute, annotated).risk(lexicon.lookup(new))
+        risk = RiskModel(facts, said[0], attribute, annotated).risk(lexicon.lookup(new))
         return risk <= Settings().max_risk
 
     return check

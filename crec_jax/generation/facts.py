@@ -16,7 +16,7 @@ _SAME_OBJECT_IOU = 0.9
 
 
 @dataclasses.dataclass(eq=False)
-class SceneObject:
+class KnownObject:
     """An object of the photo."""
 
     box: Box | None  # None for one that may be there, unannotated.
@@ -27,34 +27,34 @@ class SceneObject:
     mentioned: set[str] = dataclasses.field(default_factory=set)
 
 
-class Scene:
+class PhotoFacts:
     """The objects of one photo."""
 
     def __init__(self, expressions: Sequence[Expression], instances: PhotoInstances | None) -> None:
         self.size: Size | None = instances.size if instances else None
         self.objects = _annotated_objects(instances) if instances else []
-        self._targets: dict[Box | None, SceneObject] = {}
+        self._targets: dict[Box | None, KnownObject] = {}
         for expression in expressions:
             self._listen(expression)
         self.mentioned = {concept for o in self.objects for concept in o.mentioned}
         self.categories = {o.category for o in self.objects}
         # Without a list of objects, assume that each kind has one that nobody described.
         self.objects += [
-            SceneObject(None, category, weight=0.5)
+            KnownObject(None, category, weight=0.5)
             for category in sorted(self.categories)
             if instances is None
         ]
         self._peers = collections.defaultdict(list)
-        for scene_object in self.objects:
-            self._peers[scene_object.category].append(scene_object)
+        for known in self.objects:
+            self._peers[known.category].append(known)
 
-    def target(self, expression: Expression) -> SceneObject:
+    def target(self, expression: Expression) -> KnownObject:
         """The object that the expression refers to."""
         return self._targets[expression.record.box]
 
-    def peers(self, scene_object: SceneObject) -> list[SceneObject]:
+    def peers(self, known: KnownObject) -> list[KnownObject]:
         """The other objects of its category."""
-        return [o for o in self._peers[scene_object.category] if o is not scene_object]
+        return [o for o in self._peers[known.category] if o is not known]
 
     def _listen(self, expression: Expression) -> None:
         box = expression.record.box
@@ -72,7 +72,7 @@ class Scene:
                 is_person = entry.group.name in ("person", "role", "garment")
                 target.category = "person" if is_person else entry.concept
 
-    def _find_or_add(self, box: Box | None) -> SceneObject:
+    def _find_or_add(self, box: Box | None) -> KnownObject:
         assert box is not None
         if self.objects:
             overlaps = boxes.iou(box, [o.box or (0, 0, 0, 0) for o in self.objects])
@@ -80,18 +80,18 @@ class Scene:
                 found = self.objects[overlaps.argmax()]
                 found.weight = 1.0
                 return found
-        self.objects.append(SceneObject(box, category=""))
+        self.objects.append(KnownObject(box, category=""))
         return self.objects[-1]
 
 
-def _annotated_objects(instances: PhotoInstances) -> list[SceneObject]:
+def _annotated_objects(instances: PhotoInstances) -> list[KnownObject]:
     objects = []
     for instance in instances.objects:
         _, _, width, height = boxes.to_xywh(instance.box)
         share = width * height / (instances.size[0] * instances.size[1])
         category = lexicon.concept_of_category(instance.category)
         if instance.is_crowd:
-            objects.append(SceneObject(None, category, weight=3.0))
+            objects.append(KnownObject(None, category, weight=3.0))
         else:  # A speck in the distance is seldom what a reader would point at.
-            objects.append(SceneObject(instance.box, category, min(1.0, 0.2 + 40 * share)))
+            objects.append(KnownObject(instance.box, category, min(1.0, 0.2 + 40 * share)))
     return objects

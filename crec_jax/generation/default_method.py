@@ -10,9 +10,9 @@ import tqdm
 
 from crec_jax.generation import balance, candidates, lexicon
 from crec_jax.generation.edits import Drop, Edit, Expression, Outcome
-from crec_jax.generation.scenes import Scene
+from crec_jax.generation.facts import PhotoFacts
+from crec_jax.generation.risk import RiskModel
 from crec_jax.generation.settings import Settings
-from crec_jax.generation.verification import Verifier
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.records import AttributeType, Photo
 from input_pipeline.sources.instances import PhotoInstances
@@ -32,7 +32,7 @@ def generate(
     settings: Settings,
 ) -> list[Outcome]:
     """An outcome per expression and paraphrase. `context` holds all that is said of the photos."""
-    scenes = _build_scenes(context, instances)
+    photos = _gather_facts(context, instances)
     annotated = {
         lexicon.concept_of_category(name)
         for name in {o.category for photo in (instances or {}).values() for o in photo.objects}
@@ -40,37 +40,37 @@ def generate(
     outcomes = []
     for split in dict.fromkeys(e.record.split for e in expressions):
         own = [e for e in expressions if e.record.split == split]
-        outcomes += _generate_split(own, scenes, annotated, settings)
+        outcomes += _generate_split(own, photos, annotated, settings)
     return outcomes
 
 
 def _generate_split(
-    originals: list[Expression], scenes: dict[Photo, Scene], annotated: Set[str], settings: Settings
+    own: list[Expression], photos: dict[Photo, PhotoFacts], annotated: Set[str], settings: Settings
 ) -> list[Outcome]:
-    split = originals[0].record.split
+    split = own[0].record.split
     rng = random.Random(f"{settings.seed} {split}")
-    expressions = originals + _paraphrase(originals, settings.hard_positives, rng)
-    vocabulary = candidates.Vocabulary(expressions)
+    expressions = own + _paraphrase(own, settings.hard_positives, rng)
+    proposer = candidates.Proposer(expressions)
     options, drops = [], []
     for expression in tqdm.tqdm(expressions, f"Verifying {split}", mininterval=2):
-        scene = scenes[expression.record.photo]
-        listed = annotated if scene.size else frozenset()
-        safe, drop = _safe_options(expression, scene, listed, vocabulary, settings.max_risk, rng)
+        facts = photos[expression.record.photo]
+        listed = annotated if facts.size else frozenset()
+        safe, drop = _safe_options(expression, facts, listed, proposer, settings.max_risk, rng)
         options.append(safe)
         drops.append(drop)
     queries = [e.record.query for e in expressions]
     choices = balance.choose(queries, options, settings.max_pairs, settings.negatives - 1, rng)
     return [
-        Outcome(e.record, *choice, None if choice.edits else drop, index >= len(originals))
+        Outcome(e.record, *choice, None if choice.edits else drop, index >= len(own))
         for index, (e, choice, drop) in enumerate(zip(expressions, choices, drops, strict=True))
     ]
 
 
 def _safe_options(
     expression: Expression,
-    scene: Scene,
+    facts: PhotoFacts,
     annotated: Set[str],
-    vocabulary: candidates.Vocabulary,
+    proposer: candidates.Proposer,
     max_risk: float,
     rng: random.Random,
 ) -> tuple[list[balance.Option], Drop]:
@@ -78,13 +78,13 @@ def _safe_options(
     options = []
     drop = Drop.NO_REPLACEMENT if expression.attributes else Drop.NO_ATTRIBUTE
     for attribute in expression.attributes:
-        replacements = vocabulary.replacements(expression, attribute, rng)
+        replacements = proposer.replacements(expression, attribute, rng)
         if not (replacements and attribute.entry):
             continue
         drop = Drop.MAY_FIT
-        verifier = Verifier(scene, expression, attribute, annotated)
+        model = RiskModel(facts, expression, attribute, annotated)
         for new in replacements:
-            if (risk := verifier.risk(new)) <= max_risk:
+            if (risk := model.risk(new)) <= max_risk:
                 penalty = (
                     _RISK_PENALTY * risk
                     + _FOREIGN_PENALTY * (new.group != attribute.entry.group)
@@ -116,9 +116,9 @@ def _paraphrase(
     return reworded
 
 
-def _build_scenes(
+def _gather_facts(
     expressions: Sequence[Expression], instances: Mapping[int, PhotoInstances] | None
-) -> dict[Photo, Scene]:
+) -> dict[Photo, PhotoFacts]:
     groups: dict[Photo, list[Expression]] = {}
     for expression in expressions:
         groups.setdefault(expression.record.photo, []).append(expression)
@@ -137,7 +137,7 @@ def _build_scenes(
             len(missing),
             len(groups),
         )
-    return {photo: Scene(group, listed[photo]) for photo, group in groups.items()}
+    return {photo: PhotoFacts(group, listed[photo]) for photo, group in groups.items()}
 
 
 def _match(

@@ -11,8 +11,8 @@ from collections.abc import Set
 from crec_jax.generation import lexicon
 from crec_jax.generation.attributes import Attribute, Scope
 from crec_jax.generation.edits import Expression
+from crec_jax.generation.facts import KnownObject, PhotoFacts
 from crec_jax.generation.lexicon import Entry
-from crec_jax.generation.scenes import Scene, SceneObject
 from input_pipeline.boxes import Box
 from input_pipeline.records import AttributeType
 
@@ -23,15 +23,15 @@ _CONFUSION = 0.5  # The chance that an overlapping concept is true too: a red th
 _DIRECTIONS = {"left": (0, -1), "right": (0, 1), "top": (1, -1), "bottom": (1, 1)}
 
 
-class Verifier:
+class RiskModel:
     """Weighs the replacements of one attribute word."""
 
     def __init__(
-        self, scene: Scene, expression: Expression, attribute: Attribute, annotated: Set[str]
+        self, facts: PhotoFacts, expression: Expression, attribute: Attribute, annotated: Set[str]
     ) -> None:
-        """`annotated` holds the categories of which the scene lists every object."""
-        self._scene, self._attribute, self._annotated = scene, attribute, annotated
-        self._target = scene.target(expression)
+        """`annotated` holds the categories of which the facts list every object."""
+        self._facts, self._attribute, self._annotated = facts, attribute, annotated
+        self._target = facts.target(expression)
         self._kept = [
             a
             for a in expression.attributes
@@ -42,7 +42,7 @@ class Verifier:
             if kept.type == AttributeType.HEAD_NOUN and kept.entry:
                 is_worn = kept.entry.group.name in ("person", "role", "garment")
                 self._kinds |= {"person"} if is_worn else lexicon.overlapping(kept.entry.concept)
-        self._rest: dict[SceneObject, float] = {}
+        self._rest: dict[KnownObject, float] = {}
 
     def risk(self, new: Entry) -> float:
         """The expected number of objects that fit the query with `new` in the word's place."""
@@ -56,29 +56,29 @@ class Verifier:
             return self._risk_of_person(new)
         return self._target_chance(new) + sum(
             self._fits_rest(o) * self._chance(o, new, self._attribute, new.prior)
-            for o in self._scene.objects
+            for o in self._facts.objects
             if o is not self._target and (o.category in self._kinds or not o.category)
         )
 
     def _risk_of_thing(self, new: Entry) -> float:
         """A thing is safe only if nothing like it is anywhere in the photo."""
-        scene, alike = self._scene, lexicon.overlapping(new.concept)
+        facts, alike = self._facts, lexicon.overlapping(new.concept)
         specific = {c for c in alike if not lexicon.is_general(c) or c == new.concept}
-        if not (specific.isdisjoint(scene.categories) and specific.isdisjoint(scene.mentioned)):
+        if not (specific.isdisjoint(facts.categories) and specific.isdisjoint(facts.mentioned)):
             return 1.0
         if new.group.name == "role":  # Only known by its gear, which may be out of the frame.
-            return new.prior * 0.3 * ("person" in scene.categories)
+            return new.prior * 0.3 * ("person" in facts.categories)
         if new.concept in self._annotated:
             return 0.0
         # Nothing lists such things, so the risk is high among their kind: bread near a cake.
-        kin = {entry.group for c in scene.categories if (entry := lexicon.lookup(c))}
+        kin = {entry.group for c in facts.categories if (entry := lexicon.lookup(c))}
         is_rare = new.group.name in ("animal", "vehicle")
         return new.prior * (
             0.3 if is_rare or new.group not in kin else 0.6 if new.prior < 0.4 else 1
         )
 
     def _risk_of_person(self, new: Entry) -> float:
-        people = [o for o in self._scene.objects if o.category in ("person", "")]
+        people = [o for o in self._facts.objects if o.category in ("person", "")]
         unlisted = 0.0 if "person" in self._annotated or people else new.prior * 0.3
         if self._attribute.type != AttributeType.HEAD_NOUN:
             others = (o for o in people if o is not self._target)
@@ -106,23 +106,23 @@ class Verifier:
             chance *= 2  # A green plane is partly white, and a man in red may have black trousers.
         return chance
 
-    def _fits_rest(self, scene_object: SceneObject) -> float:
+    def _fits_rest(self, known: KnownObject) -> float:
         """The chance that the object fits the words that stay."""
-        if scene_object is self._target:
+        if known is self._target:
             return 1.0
-        if scene_object not in self._rest:
-            self._rest[scene_object] = scene_object.weight * math.prod(
-                self._chance(scene_object, a.entry, a, max(a.entry.prior, _SHARED_PRIOR))
+        if known not in self._rest:
+            self._rest[known] = known.weight * math.prod(
+                self._chance(known, a.entry, a, max(a.entry.prior, _SHARED_PRIOR))
                 for a in self._kept
                 if a.entry is not None
             )
-        return self._rest[scene_object]
+        return self._rest[known]
 
     def _chance(
-        self, scene_object: SceneObject, entry: Entry, attribute: Attribute, prior: float
+        self, known: KnownObject, entry: Entry, attribute: Attribute, prior: float
     ) -> float:
         """The chance that `entry`, in the attribute's place, is true of the object."""
-        if entry.concept in scene_object.mentioned:
+        if entry.concept in known.mentioned:
             return 1.0
         if attribute.type == AttributeType.HEAD_NOUN and entry.group.name not in (
             "person",
@@ -132,17 +132,17 @@ class Verifier:
         if attribute.scope == Scope.NEIGHBOR or attribute.type == AttributeType.RELATION:
             return prior
         if attribute.type == AttributeType.ABSOLUTE_LOCATION:
-            return _located_chance(self._scene, scene_object, entry)
+            return _located_chance(self._facts, known, entry)
         if attribute.type == AttributeType.SIZE and not attribute.describes_outfit:
-            return _sized_chance(self._scene, scene_object, entry.concept)
-        return _stated_chance(scene_object, entry, prior)
+            return _sized_chance(self._facts, known, entry.concept)
+        return _stated_chance(known, entry, prior)
 
 
-def _stated_chance(scene_object: SceneObject, entry: Entry, prior: float) -> float:
+def _stated_chance(known: KnownObject, entry: Entry, prior: float) -> float:
     """Goes by what the object's expressions say."""
-    if entry.concept in scene_object.mentioned or entry.concept == "person":
+    if entry.concept in known.mentioned or entry.concept == "person":
         return 1.0
-    said = scene_object.said.get(entry.group.name)
+    said = known.said.get(entry.group.name)
     if not said:
         return prior
     if not said.isdisjoint(lexicon.overlapping(entry.concept)):
@@ -150,12 +150,12 @@ def _stated_chance(scene_object: SceneObject, entry: Entry, prior: float) -> flo
     return min(prior, entry.prior * entry.group.slip)
 
 
-def _located_chance(scene: Scene, scene_object: SceneObject, entry: Entry) -> float:
+def _located_chance(facts: PhotoFacts, known: KnownObject, entry: Entry) -> float:
     """Goes by the box: "left" may mean of the photo, or of the object's peers."""
-    box, is_contradicted = scene_object.box, entry.group.name in scene_object.said
-    if box is None or scene.size is None:
+    box, is_contradicted = known.box, entry.group.name in known.said
+    if box is None or facts.size is None:
         return 0.05 if is_contradicted else entry.prior
-    peers = [o.box for o in scene.peers(scene_object) if o.box and o.weight > 0.5]
+    peers = [o.box for o in facts.peers(known) if o.box and o.weight > 0.5]
     if entry.group.name == "depth":
         # Nearer things are larger and reach lower.
         is_ahead = [_area(box) > 1.5 * _area(peer) and box[3] >= peer[3] for peer in peers]
@@ -165,7 +165,7 @@ def _located_chance(scene: Scene, scene_object: SceneObject, entry: Entry) -> fl
 
     axis, sign = _DIRECTIONS.get(entry.concept, (0, 1))
     own, *others = (
-        sign * ((b[axis] + b[axis + 2]) / (2 * scene.size[axis]) - 0.5) for b in (box, *peers)
+        sign * ((b[axis] + b[axis + 2]) / (2 * facts.size[axis]) - 0.5) for b in (box, *peers)
     )
     if entry.concept == "middle":
         is_flanked = bool(others) and min(others) < own < max(others)
@@ -176,12 +176,12 @@ def _located_chance(scene: Scene, scene_object: SceneObject, entry: Entry) -> fl
     return 0.2 * passes_a_peer + 0.15 * (own > -0.12)
 
 
-def _sized_chance(scene: Scene, scene_object: SceneObject, concept: str) -> float:
+def _sized_chance(facts: PhotoFacts, known: KnownObject, concept: str) -> float:
     """Goes by the box's area among its peers."""
-    areas = [_area(o.box) for o in scene.peers(scene_object) if o.box]
-    if scene_object.box is None or not areas:
+    areas = [_area(o.box) for o in facts.peers(known) if o.box]
+    if known.box is None or not areas:
         return 0.5
-    ratio = _area(scene_object.box) / max(areas)
+    ratio = _area(known.box) / max(areas)
     is_opposite = ratio > 1.5 if concept in ("small", "short") else ratio < 0.4
     return 0.1 if is_opposite else 0.9
 
