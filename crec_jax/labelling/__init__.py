@@ -1,0 +1,1 @@
+"""Asking many photos, and handing the answers to other tools."""
