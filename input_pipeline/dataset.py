@@ -36,6 +36,7 @@ class Dataset:
                 box,
                 row.counterparts,
                 row.attribute_index,
+                *(tuple(map(float, other)) for other in row.more_boxes),
             )
             digest.update(repr(content).encode())
         return digest.hexdigest()[:16]
@@ -96,8 +97,8 @@ def check_photos(records: Sequence[Record], host: int = 0, hosts: int = 1) -> No
             return f"{rows[0].origin}: {error}"
         try:
             for row in rows:
-                if row.box:
-                    clip_to_photo(row.box, size, row.origin)
+                for box in row.boxes:
+                    clip_to_photo(box, size, row.origin)
         except InputError as error:
             return str(error)
         return None

@@ -22,10 +22,11 @@ class View(NamedTuple):
 class Featurizer(Protocol):
     """Runs in data workers, so it is picklable and uses NumPy alone. Every shape is static."""
 
-    def view(self, photo: Photo, rng: np.random.Generator | None) -> View:
+    def view(self, photo: Photo, rng: np.random.Generator | None, may_mirror: bool = True) -> View:
         """Augments with `rng`, or not at all without one.
 
         When the frame is mirrored, the loader swaps left and right in the queries.
+        `may_mirror` is off for a photo whose queries would not stay true.
         """
 
     def encode(self, queries: Sequence[Words]) -> Arrays:

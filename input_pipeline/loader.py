@@ -23,6 +23,8 @@ from input_pipeline.text import Words, mirror_words
 
 Request = tuple[Photo, Sequence[Words]]
 
+MAX_BOXES = 8  # Training sees the first boxes of a query that has more.
+
 
 class Batch(NamedTuple):
     """One training step's input. Every array starts with devices x photos."""
@@ -33,6 +35,7 @@ class Batch(NamedTuple):
     negative: Arrays  # A fourth axis lists a true query's negatives.
     negative_mask: np.ndarray
     box: np.ndarray  # On the canvas; zeros for a counterfactual.
+    boxes: np.ndarray  # A fourth axis of MAX_BOXES: `box`, the query's other boxes, then zeros.
     is_counterfactual: np.ndarray
     attribute: np.ndarray  # The edited word's index, or -1.
     is_real: np.ndarray  # False for the repeats that fill a photo's spare places.
@@ -88,10 +91,10 @@ class TrainingBatches:
         query = encode([turn(row.query) for row in rows])
 
         is_counterfactual = np.array([row.is_counterfactual for row in rows])
-        boxes = [
-            clip_to_photo(r.box, frame.photo_size, r.origin) if r.box else (0, 0, 0, 0)
-            for r in rows
-        ]
+        boxes = np.zeros((len(rows), MAX_BOXES, 4), np.float32)
+        for row, places in zip(rows, boxes, strict=True):
+            if own := [clip_to_photo(b, frame.photo_size, row.origin) for b in row.boxes]:
+                places[: len(own)] = frame.to_canvas(own[:MAX_BOXES])
         attribute = np.array(
             [-1 if row.attribute_index is None else row.attribute_index for row in rows]
         )
@@ -126,7 +129,8 @@ class TrainingBatches:
             },
             negative_mask=np.array([[k < len(ours) for k in slots] for ours in drawn])
             & is_judged[:, None],
-            box=(frame.to_canvas(boxes) * ~is_counterfactual[:, None]).astype(np.float32),
+            box=boxes[:, 0],
+            boxes=boxes,
             is_counterfactual=is_counterfactual,
             attribute=np.where(is_seen, attribute, -1).astype(np.int32),
             is_real=is_real & (is_fair | ~is_counterfactual),

@@ -23,16 +23,15 @@ class PixelFeaturizer:
     flip: bool
     with_extent: bool = False  # Adds the photo's box on the canvas, by which to mask the padding.
 
-    def view(self, photo: Photo, rng: np.random.Generator | None) -> View:
+    def view(self, photo: Photo, rng: np.random.Generator | None, may_mirror: bool = True) -> View:
         """The photo on its canvas: centred, or with a random scale, position and mirroring."""
         if rng is None:
             image, frame = letterbox(photo.load(), self.image_size)
         else:
             scale, (x, y, coin) = rng.uniform(self.min_scale, 1), rng.random(3)
             position = (x, y) if self.min_scale < 1 else (0.5, 0.5)
-            image, frame = letterbox(
-                photo.load(), self.image_size, scale, position, bool(self.flip and coin < 0.5)
-            )
+            mirrored = bool(self.flip and may_mirror and coin < 0.5)
+            image, frame = letterbox(photo.load(), self.image_size, scale, position, mirrored)
         arrays = {"image": image}
         if self.with_extent:
             arrays["extent"] = np.array(frame.region, np.float32)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from PIL import Image
 
@@ -69,6 +69,20 @@ class Record:
     attribute_type: AttributeType | None = None
     category_id: int | None = None
     origin: str = dataclasses.field(default="", compare=False)  # File and record, for messages.
+    more_boxes: tuple[Box, ...] = ()  # After `box`, when the query means several objects.
+
+    def __post_init__(self) -> None:
+        if self.more_boxes and self.box is None:  # As after `dataclasses.replace(box=None)`.
+            object.__setattr__(self, "more_boxes", ())
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        """Every object that the query means, `box` first. Empty when nothing fits."""
+        return () if self.box is None else (self.box, *self.more_boxes)
+
+    def with_boxes(self, boxes: Sequence[Box]) -> "Record":
+        """The same query with these boxes in place of all of its own."""
+        return dataclasses.replace(self, box=next(iter(boxes), None), more_boxes=tuple(boxes[1:]))
 
     @property
     def is_counterfactual(self) -> bool:

@@ -83,7 +83,8 @@ def _objects(rows: list[Record]) -> list[Unit]:
     sentences: dict[object, dict[object, Record]] = collections.defaultdict(dict)
     for row in rows:
         if row.box is not None:
-            sentences[tuple(map(round, row.box))].setdefault(row.query, row)
+            target = frozenset(tuple(map(round, box)) for box in row.boxes)
+            sentences[target].setdefault(row.query, row)
     return [tuple(group.values()) for group in sentences.values()]
 
 

@@ -98,7 +98,7 @@ def _pick(kind: Sequence[str], written: dict[str, str], origin: str) -> str | No
 
 
 def _find_box(written: dict[str, str]) -> tuple[tuple[str, ...], Convention] | None:
-    for prefix in ("box", "bbox", ""):
+    for prefix in ("boxes", "bboxes", "box", "bbox", ""):
         has_far_corner = any(prefix + name in written for name in _FAR_CORNER)
         for names, convention in _CONVENTIONS.items():
             if has_far_corner and convention is not boxes.from_corners:

@@ -37,7 +37,7 @@ class CrecPack(tfds.core.dataset_builder.ShardBasedBuilder, skip_registration=Tr
     """Photos with referring expressions and their counterfactuals."""
 
     name = NAME
-    VERSION = tfds.core.Version("1.0.0")
+    VERSION = tfds.core.Version("1.1.0")
 
     def __init__(
         self, records: Sequence[Record], data_dir: str, on_photo: Callable[[], object]
@@ -137,6 +137,7 @@ def _to_row(record: Record, place: int) -> dict[str, Any]:
         "image": record.photo.written if isinstance(record.photo, NamedPhoto) else None,
         "query": record.query,
         "box": record.box,
+        "more_boxes": record.more_boxes,
         "split": record.split,
         "counterparts": record.counterparts,
         "attribute_index": record.attribute_index,
@@ -157,6 +158,7 @@ def _from_row(row: dict[str, Any], photo: Photo, folder: str) -> Record:
         attribute_type=row["attribute_type"] and AttributeType(row["attribute_type"]),
         category_id=row["category_id"],
         origin=f"{folder}, packed from {row['origin']}",
+        more_boxes=tuple(map(tuple, row.get("more_boxes", ()))),  # Format 1.0.0 has none.
     )
 
 

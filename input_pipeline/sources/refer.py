@@ -41,29 +41,27 @@ def unpickle(path: epath.Path) -> Any:
 
 
 def read(references: Any, path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
-    """One record per sentence. Those with several targets, or no words, are left out."""
+    """One record per sentence. Those without a word are left out."""
     if not isinstance(references, list):
         raise InputError(f"{path} holds a {type(references).__name__}; expected a list of refs.")
     instances_path = path.parent / "instances.json"
     if not instances_path.exists():
         raise InputError(f"{path} takes its boxes from {instances_path}, which is missing.")
     instances = read_instances(instances_path)
-    with_several_targets = without_words = 0
+    without_words = 0
     for index, values in enumerate(references):
         row = Fields(values, f"{path}, ref [{index}]")
         targets = row["ann_id"] if isinstance(row["ann_id"], list) else [row["ann_id"]]
         sentences = [Fields(sentence, row.origin) for sentence in row.items("sentences")]
-        if len(targets) > 1:
-            with_several_targets += len(sentences)
-            continue
         image_id, split = row.integer("image_id"), split_name(row.text("split"))
-        box = category_id = None
-        if targets != [_NO_TARGET]:
-            objects = instances[image_id].objects if image_id in instances else []
-            target = next((item for item in objects if item.id in targets), None)
-            if target is None:
+        objects = instances[image_id].objects if image_id in instances else []
+        found = []
+        for target in [] if targets == [_NO_TARGET] else targets or [None]:
+            if (item := next((item for item in objects if item.id == target), None)) is None:
                 raise row.wrong("ann_id", f"an object of image {image_id} in {instances_path}")
-            box, category_id = boxes.check_area(target.box, row.origin), target.category_id
+            found.append(item)
+        corners = [boxes.check_area(item.box, row.origin) for item in found]
+        category_id = found[0].category_id if found else None
         for sentence in sentences:
             if not isinstance(sentence["sent"], str):
                 raise sentence.wrong("sent", "text")
@@ -72,8 +70,7 @@ def read(references: Any, path: epath.Path, photos: PhotoFinder) -> Iterator[Rec
                 continue
             query = text.parse_query(sentence["sent"], row.origin)
             photo = photos.by_id(image_id)
-            yield Record(photo, query, box, split, category_id=category_id, origin=row.origin)
-    if with_several_targets:
-        logger.warning("%s: left out %d queries with several targets.", path, with_several_targets)
+            record = Record(photo, query, None, split, category_id=category_id, origin=row.origin)
+            yield record.with_boxes(corners)
     if without_words:
         logger.warning("%s: left out %d queries without a word.", path, without_words)

@@ -42,8 +42,12 @@ def pair_row(record: Record, true_query: Words) -> dict[str, Any]:
         row["image"] = photo.written
     elif isinstance(photo.key, str):
         row["image"] = photo.key
-    box = (0, 0, 0, 0) if record.box is None else boxes.to_xywh(record.box)
-    row["bbox"] = [round(value, boxes.DECIMALS) for value in box]
+    row["bbox"], *more = (
+        [round(value, boxes.DECIMALS) for value in boxes.to_xywh(box)]
+        for box in record.boxes or [(0, 0, 0, 0)]
+    )
+    if more:
+        row["more_bboxes"] = more
     if record.category_id is not None:
         row["cat_id"] = record.category_id
     row["refs"] = [" ".join(true_query)]
@@ -80,6 +84,7 @@ def _read_pair_row(row: Fields, split: str, photos: PhotoFinder) -> Record:
     others += row.items("negs") if "negs" in row else []
     counterparts = tuple(_query(other, f"{row.origin}, neg") for other in others)
     type_id = row.optional_integer("att_id", _ATTRIBUTE_IDS)
+    more = row.items("more_bboxes") if "more_bboxes" in row else []
     return Record(
         photo=_photo(row, photos),
         query=query,
@@ -90,6 +95,10 @@ def _read_pair_row(row: Fields, split: str, photos: PhotoFinder) -> Record:
         attribute_type=None if type_id is None else AttributeType(type_id),
         category_id=row.optional_integer("cat_id"),
         origin=row.origin,
+        more_boxes=tuple(
+            boxes.check_area(Fields({"bbox": box}, row.origin).coco_box(), row.origin)
+            for box in more
+        ),
     )
 
 

@@ -138,14 +138,24 @@ def _record(row: Fields, layout: Columns, photos: PhotoFinder, marks: set[str]) 
     return Record(
         photo=photos.by_path(row.text(layout.image), row.origin),
         query=text.parse_query(query, row.origin),
-        box=_box(row, layout, marks),
+        box=None,
         split=split_name(row.text(layout.split)) if layout.split else "train",
         origin=row.origin,
-    )
+    ).with_boxes(_boxes(row, layout, marks))
 
 
-def _box(row: Fields, layout: Columns, marks: set[str]) -> boxes.Box | None:
-    names, cells = layout.box, [row.values.get(name) for name in layout.box]
+def _boxes(row: Fields, layout: Columns, marks: set[str]) -> list[boxes.Box]:
+    cells = [row.values.get(name) for name in layout.box]
+    groups = [cells]
+    if len(cells) == 1 and isinstance(cell := cells[0], str):
+        groups = [[part] for part in re.split(r"[\])]\s*[,;]?\s*[\[(]", cell)]
+    elif len(cells) == 1 and isinstance(cell, list) and all(isinstance(x, list) for x in cell):
+        groups = [[part] for part in cell]
+    return [box for group in groups if (box := _box(row, group, layout, marks))]
+
+
+def _box(row: Fields, cells: list[Any], layout: Columns, marks: set[str]) -> boxes.Box | None:
+    names = layout.box
     if len(names) == 1:
         names, cells, marks = names * 4, _unpack(cells[0]), {"."}
     if all(map(_is_empty, cells)):

@@ -96,6 +96,20 @@ def test_the_first_stage_and_no_counterfactual_training_see_true_queries_alone()
         assert rows == {row for row in SCENES if row.box}
 
 
+@pytest.mark.parametrize("count", [1, 3, 11])
+def test_every_box_is_placed_as_it_would_be_alone(count):
+    corners = [(40 * i, 30, 40 * i + 50, 170) for i in range(count)]
+    record = Record(Marked(1), ("cats",), None, "train")
+    several, *alone = (
+        batches([record.with_boxes(boxes)], loader.Layout(1), 1, 0)[0](3)
+        for boxes in [corners, *zip(corners[:8])]
+    )
+    assert several.boxes.shape == (1, 1, 1, 8, 4)
+    assert_same(several.box, alone[0].box)
+    assert_same(several.boxes[..., :count, :], np.stack([one.box for one in alone], -2))
+    assert not several.boxes[..., count:, :].any()
+
+
 def test_spare_places_carry_no_loss():
     batch = batches(SCENES[:2], loader.Layout(1))[0](0)
     assert batch.is_real.tolist() == batch.is_judged.tolist() == [[[True, True, False, False]]]

@@ -69,6 +69,7 @@ def test_the_command_gives_the_same_records_and_photos(
 
 def test_boxes_keep_every_digit(records, tmp_path):
     thirds = [dataclasses.replace(records[0], box=(1 / 3, 2 / 3, 100 / 3, 200 / 3))]
+    thirds.append(records[0].with_boxes([(1, 2, 30, 40), (5, 6, 70, 80)]))
     packed.write(thirds, tmp_path / "pack")
     assert read_annotations([tmp_path / "pack"]) == thirds
 
@@ -123,7 +124,7 @@ def test_existing_files_are_not_overwritten(records, files, coco_folder):
 
 def test_a_later_format_is_refused(folder):
     file = folder / "dataset_info.json"
-    file.write_text(file.read_text().replace("1.0.0", "2.0.0"))
+    file.write_text(file.read_text().replace("1.1.0", "2.0.0"))
     with pytest.raises(InputError, match=r"pack format 2\.0\.0"):
         read_annotations([folder])
 

@@ -54,8 +54,8 @@ def test_grefcoco(write, instances_file, references, expected, plain, caplog):
         dog | {"ann_id": [-1], "category_id": [-1], "sentences": [{"sent": "cat"}, {"sent": "?"}]},
     ]
     records = read_annotations([write("grefs(unc).json", rows)])
-    assert plain(records) == [*expected[:3], (9, "cat", None, "train", None)]
-    assert "left out 3 queries with several targets" in caplog.text
+    assert plain(records[:3] + records[6:]) == [*expected[:3], (9, "cat", None, "train", None)]
+    assert [row.boxes for row in records[3:6]] == [(expected[0][2], expected[2][2])] * 3
     assert "left out 1 queries without a word" in caplog.text
 
 

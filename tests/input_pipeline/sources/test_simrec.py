@@ -107,6 +107,12 @@ def test_pair_row_is_the_inverse_of_reading(tmp_path_factory, records):
     assert read_annotations([path]) == records
 
 
+def test_a_pair_file_keeps_every_box(write):
+    [record] = read_annotations([write("pairs.json", {"val": [TRUE]})])
+    record = record.with_boxes([(1, 2, 30, 40), (5, 6, 70, 80)])
+    assert read_annotations([write("again.json", {"val": [pair_row(record, ("a",))]})]) == [record]
+
+
 def test_pair_row_writes_the_authors_fields(write):
     true, false = read_annotations([write("a.json", {"val": [TRUE, FALSE]})])
     assert pair_row(true, true.query) == TRUE

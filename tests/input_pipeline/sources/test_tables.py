@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import io
 import json
 
@@ -142,6 +143,17 @@ def test_json_lines_and_a_json_list(write, plain, clean, empty):
 def test_a_bad_json_line_is_named(write, line, cause):
     with pytest.raises(InputError, match=rf"own\.jsonl, line 2.*{cause}"):
         read_annotations([write("own.jsonl", f"{json.dumps(ROW)}\n{line}\n")])
+
+
+@pytest.mark.parametrize("count", range(4))
+def test_none_one_or_several_boxes(write, count):
+    boxes = tuple((10 * i, 2.5, 50, 60) for i in range(count))
+    row = {"image": "a.jpg", "query": "cats", "boxes_xyxy": boxes}
+    table = f'image,query,boxes_xyxy\na.jpg,cats,"{json.dumps(boxes)}"'
+    for path in write("own.jsonl", row), write("own.csv", table):
+        [record] = read_annotations([path])
+        assert (record.boxes, record.box) == (boxes, boxes[0] if boxes else None)
+        assert dataclasses.replace(record, box=None) == record.with_boxes([])
 
 
 def test_a_row_without_a_split_does_not_slip_into_training(write):
