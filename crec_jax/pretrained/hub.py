@@ -1,4 +1,4 @@
-"""Reading a Hugging Face checkpoint, by hub name or from a folder, without PyTorch."""
+"""Reading a Hugging Face model, by hub name or from a folder, without PyTorch."""
 
 import functools
 import hashlib
@@ -19,7 +19,7 @@ WEIGHTS = "model.safetensors"
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
-class Checkpoint:
+class HubModel:
     """A model's config and weights. Tensors are read on demand, in Linen's layout."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
@@ -52,7 +52,7 @@ class Checkpoint:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def expect(self, model_type: str) -> None:
-        """Refuses a checkpoint of another architecture."""
+        """Refuses a model of another architecture."""
         if (found := self.config.get("model_type")) != model_type:
             raise InputError(f"{self.name} is a {found!r} model; expected a {model_type!r} one.")
 
@@ -83,6 +83,9 @@ class Checkpoint:
         # The original BERT checkpoints keep TensorFlow's names.
         scale, bias = ("gamma", "beta") if f"{prefix}.gamma" in self else ("weight", "bias")
         return {"scale": self.tensor(f"{prefix}.{scale}"), "bias": self.tensor(f"{prefix}.{bias}")}
+
+
+Checkpoint = HubModel
 
 
 def _download(name: str, revision: str | None) -> pathlib.Path:
