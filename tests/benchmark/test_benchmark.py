@@ -1,11 +1,13 @@
 import json
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from crec_jax.benchmark.timing import PRODUCT_FLOPS, count_flops
-from crec_jax.benchmark.workloads import random_family
+from crec_jax.benchmark import run
+from crec_jax.benchmark.timing import Spread, Stopwatch, Timing, count_flops
+from crec_jax.benchmark.workloads import Work, random_family
 from crec_jax.config import load_config
 from crec_jax.main import main
 from tests import tiny
@@ -27,7 +29,38 @@ def test_the_papers_backbone_costs_what_the_releases_does():
     assert count_flops(jaxpr.jaxpr) / 1e9 == pytest.approx(29.3, abs=0.05)
 
 
-def test_the_command_reports_consistent_figures(tmp_path, capsys):
+def test_a_convolutions_flops_are_those_that_xla_counts():
+    def gradients(x, kernel):
+        return jax.vjp(lambda *a: jax.lax.conv(*a, (2, 2), "VALID"), x, kernel)[1](x[..., ::2, ::2])
+
+    inputs = np.ones((2, 4, 8, 8), np.float32), np.ones((4, 4, 2, 2), np.float32)
+    xla = jax.jit(gradients).lower(*inputs).cost_analysis()["flops"]
+    # XLA has dropped the forward pass, one of three convolutions of equal cost.
+    assert count_flops(jax.make_jaxpr(gradients)(*inputs).jaxpr) == 3 * xla / 2
+
+
+def test_the_figures_of_a_worked_example(monkeypatch):
+    """A call answers 8 queries with 80 GFLOP in 2 s, where a product of 17.18 GFLOP takes 0.1 s."""
+    timing = Timing(Spread(2, 1, 4), Spread(0.1, 0.05, 0.3), 3)
+    stopwatch, workloads = mock.create_autospec(Stopwatch), mock.Mock()
+    stopwatch.return_value.time.return_value = timing
+    workloads.return_value.evaluation.return_value = Work(None, 8, 80 * 10**9)
+    monkeypatch.setattr(run, "Stopwatch", stopwatch)
+    monkeypatch.setattr(run, "Workloads", workloads)
+    report = run.run_benchmark(load_config("configs/crec.py:refcoco"), ["evaluate"], 1)
+    (row,) = report["workloads"]
+    assert row["queries_per_second"] == {"median": 4, "low": 2, "high": 8}
+    expected = {
+        "product_gflops_per_second": 171.8,
+        "products_per_query": 2.5,
+        "gflop_per_query": 10,
+        "share_of_product": 0.2328,
+        "speedup": 1.88,  # The release takes 4.7 products.
+    }
+    assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_command_times_the_real_work(tmp_path, capsys):
     output = tmp_path / "benchmark.json"
     parts = [f"--only={name}" for name in ("single_query", "evaluate", "train")]
     flags = ["--config=configs/crec.py", *tiny.FLAGS, "--config.train.queries_per_photo=8"]
@@ -35,8 +68,6 @@ def test_the_command_reports_consistent_figures(tmp_path, capsys):
     report = json.loads(output.read_text())
     # The release was timed at the paper's size, so a tiny model may claim no speed-up.
     assert report["speedup"] == {"single_query": None, "evaluate": None, "train": None}
-    for row in report["workloads"]:
-        rate, product = row["queries_per_second"]["median"], row["product_gflops_per_second"]
-        assert row["share_of_product"] == pytest.approx(rate * row["gflop_per_query"] / product)
-        assert row["products_per_query"] == pytest.approx(product * 1e9 / PRODUCT_FLOPS / rate)
+    single, shared, trained = (row["gflop_per_query"] for row in report["workloads"])
+    assert 0 < shared < single < trained
     assert "evaluate, 7 a photo" in capsys.readouterr().out
