@@ -1,8 +1,14 @@
 """Starting JAX: the other hosts, the compile cache, and the type to compute in."""
 
 import argparse
+import contextlib
+import contextvars
 import logging
+import os
+import pathlib
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +17,8 @@ import platformdirs
 from jax.experimental import multihost_utils
 
 from input_pipeline.errors import InputError
+
+_CPU_INFO = pathlib.Path("/proc/cpuinfo")
 
 
 def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +68,10 @@ def join_cluster(args: argparse.Namespace) -> None:
         )
     elif args.distributed:
         try:
-            jax.distributed.initialize(heartbeat_timeout_seconds=args.heartbeat_timeout)
+            jax.distributed.initialize(
+                local_device_ids=_gpu_of_slurm_task(),
+                heartbeat_timeout_seconds=args.heartbeat_timeout,
+            )
         except ValueError as error:
             raise InputError(
                 "--distributed found no TPU pod or Slurm job. "
@@ -70,6 +81,13 @@ def join_cluster(args: argparse.Namespace) -> None:
         _connect_devices()
         if jax.process_index() > 0:
             logging.disable(logging.INFO)  # Host 0 speaks for all, unless something is wrong.
+
+
+def _gpu_of_slurm_task() -> list[int] | None:
+    """JAX would take GPU number SLURM_LOCALID, but with --gpus-per-task a task sees only one."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    is_bound = "SLURM_LOCALID" in os.environ and visible and "," not in visible
+    return [0] if is_bound and "JAX_LOCAL_DEVICE_IDS" not in os.environ else None
 
 
 def _connect_devices() -> None:
@@ -94,8 +112,46 @@ def cache_compiles() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 
+class Target(NamedTuple):
+    """The kind of device that programs are traced for."""
+
+    platform: str  # "cpu", "gpu" or "tpu".
+    compute_capability: str = ""  # A GPU's: "7.5" for a T4.
+
+
+_assumed: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
+
+
+def target() -> Target:
+    """The default device. Code that branches on the device asks here, so that `assuming` holds."""
+    if assumed := _assumed.get():
+        return assumed
+    device = jax.local_devices()[0]
+    return Target(device.platform, getattr(device, "compute_capability", ""))
+
+
+@contextlib.contextmanager
+def assuming(device: Target) -> Iterator[None]:
+    """Takes the branches and the dtype of a device that isn't there, to lower a program for it."""
+    token = _assumed.set(device)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def has_bfloat16() -> bool:
+    """Whether the default device multiplies bfloat16 natively. Others convert it to float32."""
+    platform, capability = target()
+    if platform == "cpu":
+        flags = _CPU_INFO.read_text().split() if _CPU_INFO.exists() else []
+        return "avx512_bf16" in flags or "amx_bf16" in flags
+    major = capability.partition(".")[0]
+    return not major.isdigit() or int(major) >= 8  # Only NVIDIA's cards give a number.
+
+
 def compute_dtype(name: str) -> jnp.dtype:
     """The type of activations. Parameters and losses are always float32."""
     if name == "auto":
-        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        name = "bfloat16" if target().platform != "cpu" and has_bfloat16() else "float32"
     return jnp.dtype(name)

@@ -1,6 +1,7 @@
 import argparse
 import subprocess
 import sys
+import types
 
 import jax
 import pytest
@@ -31,7 +32,53 @@ def test_no_cluster_is_looked_for_unasked(join):
 
 
 def test_distributed_leaves_the_search_to_jax(join):
-    assert join("--distributed") == [((), {"heartbeat_timeout_seconds": 100})]
+    assert join("--distributed") == [
+        ((), {"local_device_ids": None, "heartbeat_timeout_seconds": 100})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("visible", "ids"),
+    [("0", [0]), ("3", [0]), ("GPU-5fd4", [0]), ("0,1,2,3", None)],
+    ids=["per task, in a cgroup", "per task", "per task, by name", "per node"],
+)
+def test_a_slurm_task_takes_a_gpu_that_it_can_see(join, monkeypatch, visible, ids):
+    """CUDA numbers the visible devices from 0. Given no ids, JAX takes number SLURM_LOCALID."""
+    monkeypatch.setenv("SLURM_LOCALID", "3")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    ((_, options),) = join("--distributed")
+    assert options["local_device_ids"] == ids
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "dtype"),
+    [
+        ("tpu", "", "bfloat16"),
+        ("gpu", "7.0", "float32"),  # V100.
+        ("gpu", "7.5", "float32"),  # T4.
+        ("gpu", "8.0", "bfloat16"),  # A100.
+        ("gpu", "10.0", "bfloat16"),  # B200.
+    ],
+)
+def test_auto_is_bfloat16_where_the_accelerator_has_it(monkeypatch, platform, capability, dtype):
+    device = types.SimpleNamespace(platform=platform, compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    assert devices.compute_dtype("auto") == dtype
+    assert devices.has_bfloat16() == (dtype == "bfloat16")
+    assert devices.compute_dtype("bfloat16") == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_it"),
+    [("avx2 avx512f", False), ("avx512_bf16 fsrm", True), ("amx_bf16", True), (None, False)],
+)
+def test_a_processors_bfloat16(monkeypatch, tmp_path, flags, has_it):
+    monkeypatch.setattr(devices, "_CPU_INFO", tmp_path / "cpuinfo")
+    if flags:
+        (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: fpu {flags}\n")
+    with devices.assuming(devices.Target("cpu")):
+        assert devices.has_bfloat16() == has_it
+        assert devices.compute_dtype("auto") == "float32"
 
 
 @pytest.mark.parametrize(("host", "bound"), [("127.0.0.1:99", "127.0.0.1:99"), ("node:99", None)])

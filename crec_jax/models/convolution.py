@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from crec_jax import devices
+
 Maps = Float[Array, "*B H W C"]
 Kernel = Float[Array, "k k C D"]
 
@@ -16,7 +18,7 @@ def convolve(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
     if size == 1 and stride == 1:
         return (x.reshape(-1, x.shape[-1]) @ kernel[0, 0]).reshape(*x.shape[:-1], -1)
     batch = x.reshape(-1, *x.shape[-3:])
-    if size == 3 and stride == 1 and x.shape[-1] >= _WIDE and jax.default_backend() == "cpu":
+    if size == 3 and stride == 1 and x.shape[-1] >= _WIDE and devices.target().platform == "cpu":
         y = _convolve_3x3(batch, kernel)
     else:
         y = _native(batch, kernel, stride)
