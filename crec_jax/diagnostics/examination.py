@@ -50,7 +50,7 @@ class Case(NamedTuple):
 
     pair: Pair
     replies: Sequence[Reply]
-    edits: Sequence[sec.Edit]
+    edits: Sequence[sec.Change]
 
     @property
     def sec(self) -> float:
@@ -132,7 +132,7 @@ class Examination:
 
     def survey(
         self, cases: Sequence[Case], annotated: dict[Photo, Collection[str]], count: int | None
-    ) -> list[hallucination.Survey]:
+    ) -> list[hallucination.PhotoSurvey]:
         """A caption and POPE's questions for the first photos whose categories are known."""
         if not isinstance(subject := self._subject, TextSubject):
             return []
@@ -153,7 +153,7 @@ class Examination:
             "Captions for CHAIR",
         )
         return [
-            hallucination.Survey(
+            hallucination.PhotoSurvey(
                 annotated[photo],
                 caption,
                 [(poll, next(answers)) for poll in its],

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from crec_jax.diagnostics import hallucination, words
 from crec_jax.diagnostics.suite import Side
+from crec_jax.generation import lexicon
 
 _OF_FACTOR = {
     "attribute": "attribute_binding",
@@ -22,7 +23,7 @@ def failure_kind(
     if side.categories is not None and not named.issubset(side.categories):
         return "entity"
     asked = set(words.canonical_words(question))
-    if factor != "negation" or asked & words.NEGATIONS:
+    if factor != "negation" or asked & lexicon.NEGATIONS:
         return _OF_FACTOR[factor]
     # The plain half of a negation pair has no operator to ignore, so it failed on what it asks.
     topics = (

@@ -35,7 +35,7 @@ class Poll(NamedTuple):
         return f"Is there a{'n' * (self.category[:1] in 'aeiou')} {self.category} in the image?"
 
 
-class Survey(NamedTuple):
+class PhotoSurvey(NamedTuple):
     """What a model said of one photo."""
 
     categories: Collection[str]
@@ -97,7 +97,7 @@ def pope_polls(
     ]
 
 
-def summarize(surveys: Sequence[Survey], vocabulary: Collection[str]) -> dict[str, Estimate]:
+def summarize(surveys: Sequence[PhotoSurvey], vocabulary: Collection[str]) -> dict[str, Estimate]:
     """The scores in percent, and their rank correlations with SEC over the photos."""
     named = [mentioned(survey.caption, vocabulary) for survey in surveys]
     counts = np.array([len(names) for names in named])
@@ -112,7 +112,7 @@ def summarize(surveys: Sequence[Survey], vocabulary: Collection[str]) -> dict[st
     truth = np.array([poll.is_present for _, poll, _ in rows], bool)
     # As in POPE's script, an answer is a yes unless it denies.
     says_yes = np.array(
-        [words.NEGATIONS.isdisjoint(words.canonical_words(t)) for *_, t in rows], bool
+        [lexicon.NEGATIONS.isdisjoint(words.canonical_words(t)) for *_, t in rows], bool
     )
     polls, is_right = Bootstrap([photo for photo, *_ in rows]), truth == says_yes
     figures["pope_accuracy"] = polls.mean(100 * is_right)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from crec_jax import drawing
 from crec_jax.diagnostics.examination import METHODS, Case, Reply
-from crec_jax.diagnostics.sec import BoxOutput, Edit
+from crec_jax.diagnostics.sec import BoxOutput, Change
 from crec_jax.diagnostics.suite import FACTORS, Side
 from crec_jax.reporting.page import photo_uri, render_page
 from crec_jax.reporting.table import Table
@@ -60,7 +60,7 @@ def _side(case: Case, index: int, is_pictured: bool) -> dict[str, Any]:
     }
 
 
-def _marked(text: str, edits: Sequence[Edit]) -> list[tuple[str, str]]:
+def _marked(text: str, edits: Sequence[Change]) -> list[tuple[str, str]]:
     """The text in runs, each with its kind: "factor", "other", or "" where nothing changed."""
     kinds = [""] * len(text)
     for edit in sorted(edits, key=lambda edit: edit.is_factor):

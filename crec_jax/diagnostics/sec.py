@@ -14,7 +14,7 @@ EPSILON = 1e-9
 SAME_OBJECT = 0.5  # The IoU above which two boxes count as one, as in Acc-Box.
 
 
-class Edit(NamedTuple):
+class Change(NamedTuple):
     """One member of the paper's Delta: characters of one side's output that the other lacks."""
 
     side: int
@@ -23,12 +23,15 @@ class Edit(NamedTuple):
     is_factor: bool
 
 
-def selective_edit_consistency(edits: Sequence[Edit]) -> float:
+Edit = Change
+
+
+def selective_edit_consistency(edits: Sequence[Change]) -> float:
     """The share of the edits that belong to the factor; 0 when nothing changed."""
     return sum(edit.is_factor for edit in edits) / (len(edits) + EPSILON)
 
 
-def text_edits(first: str, second: str, factor_words: Container[str]) -> list[Edit]:
+def text_edits(first: str, second: str, factor_words: Container[str]) -> list[Change]:
     """The words that a Levenshtein alignment removes or adds. A replacement does both."""
     tokens = [words.tokenize(first), words.tokenize(second)]
     texts = [[token.word for token in side] for side in tokens]
@@ -39,7 +42,7 @@ def text_edits(first: str, second: str, factor_words: Container[str]) -> list[Ed
         places += [(source, edit.src_pos)] * (edit.tag != "insert")
         places += [(target, edit.dest_pos)] * (edit.tag != "delete")
     changed = [(side, tokens[side][place]) for side, place in sorted(places)]
-    return [Edit(side, t.start, t.stop, t.word in factor_words) for side, t in changed]
+    return [Change(side, t.start, t.stop, t.word in factor_words) for side, t in changed]
 
 
 class BoxOutput(NamedTuple):
@@ -56,7 +59,7 @@ class BoxOutput(NamedTuple):
         return ["Found" if self.found else "Not found", f"[{corners}]", blame]
 
 
-def box_edits(pair: Pair, first: BoxOutput, second: BoxOutput) -> list[Edit]:
+def box_edits(pair: Pair, first: BoxOutput, second: BoxOutput) -> list[Change]:
     """This project's adaptation. The three parts of the output stand for words, one edit each.
 
     Where one side fits nothing, the factor should change the verdict and blame the edited word.
@@ -80,7 +83,7 @@ def box_edits(pair: Pair, first: BoxOutput, second: BoxOutput) -> list[Edit]:
     marked = int(second.mismatch is not None or first.mismatch is None)  # The side, in the report.
     edits, start = [], 0
     for part, (is_changed, is_factor) in zip(outputs[marked].parts(), changes, strict=True):
-        edits += [Edit(marked, start, start + len(part), is_factor)] * is_changed
+        edits += [Change(marked, start, start + len(part), is_factor)] * is_changed
         start += len(part) + 1
     return edits
 

@@ -62,7 +62,7 @@ class Subject(Protocol):
     def text(self, output: Json) -> str:
         """The output as the report shows it. Edits point into this."""
 
-    def edits(self, pair: Pair, outputs: Sequence[Json]) -> list[sec.Edit]:
+    def edits(self, pair: Pair, outputs: Sequence[Json]) -> list[sec.Change]:
         """The paper's Delta."""
 
     def is_right(self, side: Side, output: Json) -> bool:
@@ -109,7 +109,7 @@ class TextSubject:
     def text(self, output: str) -> str:
         return output
 
-    def edits(self, pair: Pair, outputs: Sequence[str]) -> list[sec.Edit]:
+    def edits(self, pair: Pair, outputs: Sequence[str]) -> list[sec.Change]:
         return sec.text_edits(outputs[0], outputs[1], words.factor_words(pair))
 
     def is_right(self, side: Side, output: str) -> bool:

@@ -13,7 +13,6 @@ _NUMBERS = split_words(
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
     "fifteen sixteen seventeen eighteen nineteen twenty"
 )
-NEGATIONS = frozenset(["no", "not", "none", "never", "neither", "nor", "nothing", "without"])
 # They carry a sentence's truth value, which an edit of any factor flips.
 _POLARITY = frozenset(["yes", "no", "not"])
 _AUXILIARIES = ("is", "are", "was", "were", "do", "does", "did", "has", "have", "could")
@@ -39,11 +38,11 @@ LEXICON = {
     "quantifier": frozenset(_NUMBERS)
     | {"none", "all", "some", "both", "several", "many", "few", "more", "fewer", "less", "single"}
     | {"only", "than"},
-    "negation": NEGATIONS,
+    "negation": lexicon.NEGATIONS,
 }
 
 
-class Token(NamedTuple):
+class Term(NamedTuple):
     """A canonical word, and the characters of the text that it came from."""
 
     word: str
@@ -52,7 +51,7 @@ class Token(NamedTuple):
     is_negated: bool  # Whether a negation comes before it in its clause.
 
 
-def tokenize(text: str) -> list[Token]:
+def tokenize(text: str) -> list[Term]:
     """Words without case or punctuation; "Navy" gives blue, "2" two, and "isn't" is, not."""
     tokens, is_negated, last = [], False, 0
     for match in _WORD.finditer(text):
@@ -60,8 +59,8 @@ def tokenize(text: str) -> list[Token]:
         last = match.end()
         for written in split_words(match[0]):
             for word in _REWRITES.get(written, (written,)):
-                tokens.append(Token(_canonical(word), *match.span(), is_negated))
-                is_negated |= word in NEGATIONS
+                tokens.append(Term(_canonical(word), *match.span(), is_negated))
+                is_negated |= word in lexicon.NEGATIONS
     return tokens
 
 

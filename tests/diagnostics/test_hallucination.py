@@ -1,7 +1,7 @@
 import pytest
 
 from crec_jax.diagnostics import hallucination
-from crec_jax.diagnostics.hallucination import Poll, Survey
+from crec_jax.diagnostics.hallucination import PhotoSurvey, Poll
 
 NAMES = ["person", "dog", "hot dog", "car", "cup", "orange", "stop sign", "hair drier", "couch"]
 
@@ -32,9 +32,9 @@ def test_pope_picks_the_commonest_and_the_likeliest_absent_object():
 def test_figures_worked_by_hand():
     there, absent = Poll("random", "dog", True), Poll("random", "car", False)
     surveys = [
-        Survey(["dog"], "A dog.", [(there, "Yes."), (absent, "There is no car.")], 0.9),
-        Survey(["dog"], "A dog in a car.", [(there, "Yes."), (absent, "Yes.")], 0.5),
-        Survey(["dog"], "A man in a car.", [(there, "No."), (absent, "A car is there.")], 0.1),
+        PhotoSurvey(["dog"], "A dog.", [(there, "Yes."), (absent, "There is no car.")], 0.9),
+        PhotoSurvey(["dog"], "A dog in a car.", [(there, "Yes."), (absent, "Yes.")], 0.5),
+        PhotoSurvey(["dog"], "A man in a car.", [(there, "No."), (absent, "A car is there.")], 0.1),
     ]
     found = {name: x.value for name, x in hallucination.summarize(surveys, NAMES).items()}
     assert found == pytest.approx(

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from crec_jax.diagnostics.pairs.claims import LOOKS, NUMBERS, OPPOSITES, Claim, Topic, is_singular
-from crec_jax.diagnostics.pairs.pictures import Picture, Thing
+from crec_jax.diagnostics.pairs.pictures import Entity, Picture
 from crec_jax.generation import lexicon
 from input_pipeline.boxes import Box
 
@@ -35,7 +35,7 @@ class Finding:
     """A topic's value in a picture."""
 
     value: str
-    things: tuple[Thing, ...]  # The subject's first, then a relation's other object.
+    things: tuple[Entity, ...]  # The subject's first, then a relation's other object.
     checklist: dict[str, bool]
     evidence: str
 
@@ -77,7 +77,7 @@ def observe(picture: Picture, topic: Topic) -> Finding:
     return Finding(value, tuple(things), _checklist(picture, things, is_clear), evidence)
 
 
-def _only(picture: Picture, noun: str) -> Thing:
+def _only(picture: Picture, noun: str) -> Entity:
     things = picture.find(noun)
     if not things:
         raise Unsettled("the object is not annotated")
@@ -90,7 +90,7 @@ def _only(picture: Picture, noun: str) -> Thing:
     return things[0]
 
 
-def _is_visible(picture: Picture, thing: Thing) -> bool:
+def _is_visible(picture: Picture, thing: Entity) -> bool:
     """Whether enough shows to name it. What runs out of the frame needs more."""
     left, top, right, bottom = thing.box
     is_cut = min(left, top, picture.size[0] - right, picture.size[1] - bottom) < 3
@@ -101,7 +101,7 @@ def _is_visible(picture: Picture, thing: Thing) -> bool:
     return picture.share(thing) >= needed and (thing.mask_area or pixels) >= pixels
 
 
-def _look_alikes(picture: Picture, noun: str, synonyms_only: bool = False) -> list[Thing]:
+def _look_alikes(picture: Picture, noun: str, synonyms_only: bool = False) -> list[Entity]:
     """Objects of another name that might be given this one."""
     if picture.is_drawn:
         return []
@@ -115,7 +115,7 @@ def _look_alikes(picture: Picture, noun: str, synonyms_only: bool = False) -> li
     ]
 
 
-def _checklist(picture: Picture, things: Sequence[Thing], is_clear: bool) -> dict[str, bool]:
+def _checklist(picture: Picture, things: Sequence[Entity], is_clear: bool) -> dict[str, bool]:
     return {
         "large_enough": all(picture.share(thing) >= CLEAR_SHARE for thing in things),
         "no_look_alike": not any(_look_alikes(picture, thing.name) for thing in things),
@@ -123,7 +123,7 @@ def _checklist(picture: Picture, things: Sequence[Thing], is_clear: bool) -> dic
     }
 
 
-def _look(thing: Thing, topic: Topic) -> tuple[str, bool, str]:
+def _look(thing: Entity, topic: Topic) -> tuple[str, bool, str]:
     value = thing.looks.get(topic.kind)
     if value and topic.subject.startswith(f"{value} "):
         raise Unsettled("the name gives the answer away")
@@ -136,7 +136,7 @@ def _look(thing: Thing, topic: Topic) -> tuple[str, bool, str]:
     return value, share >= CLEAR_COLOR_SHARE, evidence
 
 
-def _place(thing: Thing, picture: Picture, kind: str) -> tuple[str, bool, str]:
+def _place(thing: Entity, picture: Picture, kind: str) -> tuple[str, bool, str]:
     axis = int(kind == "half")
     start, end, middle = thing.box[axis], thing.box[axis + 2], picture.size[axis] / 2
     crossing = min(end - middle, middle - start) / (end - start)
@@ -146,7 +146,7 @@ def _place(thing: Thing, picture: Picture, kind: str) -> tuple[str, bool, str]:
     return OPPOSITES[kind][start + end > 2 * middle], crossing <= 0, evidence
 
 
-def _direction(first: Thing, second: Thing, kind: str) -> tuple[str, bool, str]:
+def _direction(first: Entity, second: Entity, kind: str) -> tuple[str, bool, str]:
     axis = int(kind == "height")
     along, across = (_overlap(first.box, second.box, a) for a in (axis, 1 - axis))
     offsets = [sum(first.box[a::2]) - sum(second.box[a::2]) for a in (axis, 1 - axis)]
@@ -161,7 +161,7 @@ def _direction(first: Thing, second: Thing, kind: str) -> tuple[str, bool, str]:
 
 
 def _annotated_relation(
-    first: Thing, second: Thing, picture: Picture, kind: str
+    first: Entity, second: Entity, picture: Picture, kind: str
 ) -> tuple[str, bool, str]:
     forward, backward = (
         {name for name, index in a.relations if picture.things[index] is b}
@@ -233,7 +233,7 @@ def _overlap(first: Box, second: Box, axis: int) -> float:
     return shared / min(first[axis + 2] - first[axis], second[axis + 2] - second[axis])
 
 
-def _hidden(first: Thing, second: Thing) -> float:
+def _hidden(first: Entity, second: Entity) -> float:
     """About how much of the smaller box lies inside the other."""
     return max(_overlap(first.box, second.box, 0), 0) * max(_overlap(first.box, second.box, 1), 0)
 

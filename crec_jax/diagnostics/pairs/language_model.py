@@ -14,7 +14,7 @@ from crec_jax.diagnostics.pairs import claims
 from crec_jax.diagnostics.pairs.claims import Claim, Topic
 from crec_jax.diagnostics.pairs.pictures import Picture
 from crec_jax.diagnostics.pairs.pipeline import Drops
-from crec_jax.diagnostics.pairs.propose import Proposal, Vocabulary
+from crec_jax.diagnostics.pairs.propose import Inventory, Proposal
 from crec_jax.generation import lexicon
 from input_pipeline.errors import InputError
 from input_pipeline.text import Words, split_words
@@ -49,14 +49,14 @@ _FILLERS = frozenset(["a", "an", "the", "to", "of", "is", "are", "exactly", "sid
 
 
 def propose(
-    reply: Reply, name: str, picture: Picture, vocabulary: Vocabulary, drops: Drops
+    reply: Reply, name: str, picture: Picture, inventory: Inventory, drops: Drops
 ) -> Iterator[Proposal]:
     """Asks for one pair of each factor, and keeps those that speak of one topic."""
     by_size = sorted(picture.things, key=picture.share, reverse=True)
     names = list(dict.fromkeys(thing.name for thing in by_size))[:MAX_NAMES]
     if not names:
         return
-    known = {_key(claim.statement()): claim for claim in _claims(names, vocabulary)}
+    known = {_key(claim.statement()): claim for claim in _claims(names, inventory)}
     for noun, value in itertools.product(names, ("", "many", "some", "no")):
         claim = Claim(Topic("presence", noun), "present", is_negated=value == "no")
         known[_key(f"there are {value} {claims.plural(noun)}")] = claim
@@ -135,16 +135,16 @@ def _described(picture: Picture, name: str) -> str:
     return f"{dict(enumerate(claims.NUMBERS)).get(len(others), 'many')} {claims.plural(name)}"
 
 
-def _claims(names: list[str], vocabulary: Vocabulary) -> Iterator[Claim]:
+def _claims(names: list[str], inventory: Inventory) -> Iterator[Claim]:
     """Everything that the templates can say of these objects."""
-    for name in dict.fromkeys([*names, *vocabulary.names]):
+    for name in dict.fromkeys([*names, *inventory.names]):
         yield from (Claim(Topic("presence", name), "present", no) for no in (False, True))
     topics = [Topic(kind, name) for name in names for kind in (*claims.LOOKS, *claims.PLACES)]
     topics += [Topic(k, *two) for two in itertools.permutations(names, 2) for k in claims.RELATIONS]
     for topic, is_negated in itertools.product(topics, (False, True)):
-        yield from (Claim(topic, value, is_negated) for value in vocabulary.values(topic.kind))
+        yield from (Claim(topic, value, is_negated) for value in inventory.values(topic.kind))
     for kind, name in itertools.product(claims.AMOUNTS, names):
-        yield from (Claim(Topic(kind, name), value) for value in vocabulary.values(kind))
+        yield from (Claim(Topic(kind, name), value) for value in inventory.values(kind))
 
 
 def _key(statement: str) -> Words:

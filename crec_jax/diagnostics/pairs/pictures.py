@@ -20,7 +20,7 @@ PAINTS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Thing:
+class Entity:
     """One annotated object."""
 
     name: str
@@ -33,13 +33,16 @@ class Thing:
     is_crowd: bool = False
 
 
+Thing = Entity
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Picture:
     """A photo and its objects."""
 
     photo: Photo
     size: Size
-    things: tuple[Thing, ...]
+    things: tuple[Entity, ...]
     source: str
     is_complete: bool  # Whether every object of the source's categories is annotated.
 
@@ -58,11 +61,11 @@ class Picture:
         """Everything that its objects can be called."""
         return sorted(self._by_noun)
 
-    def find(self, noun: str) -> list[Thing]:
+    def find(self, noun: str) -> list[Entity]:
         """The objects that a noun such as "dog" or "red circle" stands for."""
         return self._by_noun.get(noun, [])
 
-    def share(self, thing: Thing) -> float:
+    def share(self, thing: Entity) -> float:
         """How much of the photo the object's box takes."""
         left, top, right, bottom = thing.box
         return (right - left) * (bottom - top) / (self.size[0] * self.size[1])
@@ -78,7 +81,7 @@ class Picture:
         )
         return dataclasses.replace(self, photo=edited.mirror(self.photo), things=things)
 
-    def recolored(self, thing: Thing, color: str) -> "Picture":
+    def recolored(self, thing: Entity, color: str) -> "Picture":
         """The picture with one object in one of the `PAINTS`."""
         index = self.things.index(thing)
         if isinstance(self.photo, scenes.Scene):
@@ -92,8 +95,8 @@ class Picture:
         return dataclasses.replace(self, photo=photo, things=things)
 
     @functools.cached_property
-    def _by_noun(self) -> dict[str, list[Thing]]:
-        found: dict[str, list[Thing]] = {}
+    def _by_noun(self) -> dict[str, list[Entity]]:
+        found: dict[str, list[Entity]] = {}
         for thing in self.things:
             # "The red bus" is only known to be unique where every object's looks are known.
             looks = thing.looks.values() if self.is_drawn else ()

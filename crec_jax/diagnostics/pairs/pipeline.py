@@ -11,12 +11,12 @@ from crec_jax.diagnostics.pairs import propose, selection
 from crec_jax.diagnostics.pairs.findings import Unsettled
 from crec_jax.diagnostics.pairs.instantiate import Instantiator
 from crec_jax.diagnostics.pairs.pictures import Picture
-from crec_jax.diagnostics.pairs.propose import Proposal, Vocabulary
+from crec_jax.diagnostics.pairs.propose import Inventory, Proposal
 from crec_jax.diagnostics.pairs.verify import SecondOpinion, Verified, verify
 from crec_jax.diagnostics.suite import Pair
 
 Drops = collections.Counter[str]  # How often each reason came up.
-Proposer = Callable[[Picture, Vocabulary, Drops], Iterable[Proposal]]
+Proposer = Callable[[Picture, Inventory, Drops], Iterable[Proposal]]
 
 
 def from_pictures(
@@ -30,7 +30,7 @@ def from_pictures(
 ) -> list[Pair]:
     """Proposes, instantiates, verifies and selects pairs on the pictures of one source."""
     rng = random.Random(seed)
-    vocabulary, instantiator = Vocabulary(pictures), Instantiator(pictures, rng)
+    inventory, instantiator = Inventory(pictures), Instantiator(pictures, rng)
 
     def passing(proposals: Iterable[Proposal], reasons: Drops) -> Iterable[Verified]:
         for proposal in proposals:
@@ -45,9 +45,9 @@ def from_pictures(
     wanted: list[Verified] = []
     reserve: list[Verified] = []
     for picture in tqdm.tqdm(pictures, "Verifying", unit="photo", disable=None):
-        templates = propose.from_templates(picture, vocabulary, rng)
+        templates = propose.from_templates(picture, inventory, rng)
         if proposer:  # The templates then only lend twins.
-            wanted += passing(proposer(picture, vocabulary, drops), drops)
+            wanted += passing(proposer(picture, inventory, drops), drops)
             reserve += passing(templates, Drops())
         else:
             wanted += passing(templates, drops)

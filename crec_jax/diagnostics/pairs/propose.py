@@ -40,7 +40,7 @@ class Proposal(NamedTuple):
         return "negation" if is_negation else self.first.topic.factor
 
 
-class Vocabulary:
+class Inventory:
     """The names and looks in a source, each as often as pictures have it."""
 
     def __init__(self, pictures: Sequence[Picture]) -> None:
@@ -58,13 +58,13 @@ class Vocabulary:
 
 
 def from_templates(
-    picture: Picture, vocabulary: Vocabulary, rng: random.Random
+    picture: Picture, inventory: Inventory, rng: random.Random
 ) -> Iterator[Proposal]:
     """Every template on the picture's objects."""
     nouns = sorted(picture.nouns, key=lambda noun: -max(map(picture.share, picture.find(noun))))
     nouns = nouns[:MAX_NOUNS]
     for noun in nouns:
-        yield from _attributes(picture, noun, vocabulary, rng)
+        yield from _attributes(picture, noun, inventory, rng)
         yield from _quantifiers(picture, noun)
     singles = [noun for noun in nouns if len(picture.find(noun)) == 1]
     for topic in _spatial_topics(picture, singles):
@@ -74,13 +74,13 @@ def from_templates(
         if topic.kind in ("side", "across"):
             yield Proposal(picture, "mirrored", first, second)
     # Drawn as often as they are present elsewhere, which is what balancing will ask for.
-    others = rng.choices(vocabulary.names, k=ABSENT_NAMES) if vocabulary.names else []
+    others = rng.choices(inventory.names, k=ABSENT_NAMES) if inventory.names else []
     for name in dict.fromkeys([*picture.names, *others]):
         yield _negation(picture, Claim(Topic("presence", name), "present"))
 
 
 def _attributes(
-    picture: Picture, noun: str, vocabulary: Vocabulary, rng: random.Random
+    picture: Picture, noun: str, inventory: Inventory, rng: random.Random
 ) -> Iterator[Proposal]:
     thing, *others = picture.find(noun)
     if others:
@@ -89,7 +89,7 @@ def _attributes(
         if noun != thing.name and noun.startswith(value):
             continue
         claim = Claim(Topic(kind, noun), value)
-        false = [other for other in vocabulary.values(kind) if contradicts(value, other)]
+        false = [other for other in inventory.values(kind) if contradicts(value, other)]
         yield _negation(picture, claim)
         for other in rng.sample(false, min(FALSE_LOOKS, len(false))):
             yield Proposal(picture, "prompt", claim, claim._replace(value=other))

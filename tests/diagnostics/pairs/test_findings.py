@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 from crec_jax.diagnostics.pairs import colors
 from crec_jax.diagnostics.pairs.claims import Claim, Topic
 from crec_jax.diagnostics.pairs.findings import Unsettled, observe
-from crec_jax.diagnostics.pairs.pictures import PAINTS, Thing
+from crec_jax.diagnostics.pairs.pictures import PAINTS, Entity
 
 LEFT, RIGHT, LOW = (5, 10, 35, 40), (60, 10, 90, 40), (5, 60, 35, 90)
 CAT, DOG = ("cat", *LEFT), ("dog", *RIGHT)
@@ -36,7 +36,7 @@ def test_what_is_plain_is_found(picture, things, topic, value):
     ("things", "topic", "reason"),
     [
         ([CAT, ("cat", *RIGHT)], ("side", "cat"), "several objects"),
-        ([Thing("cat", LEFT, is_crowd=True)], ("side", "cat"), "several objects"),
+        ([Entity("cat", LEFT, is_crowd=True)], ("side", "cat"), "several objects"),
         ([("sofa", *LEFT), ("couch", *RIGHT)], ("side", "couch"), "several objects"),
         ([("cat", 30, 10, 60, 40)], ("side", "cat"), "too close"),
         ([CAT, ("dog", 20, 10, 50, 40)], ("across", "cat", "dog"), "too close"),
@@ -45,7 +45,7 @@ def test_what_is_plain_is_found(picture, things, topic, value):
         ([("cat", 0, 10, 12, 25)], ("presence", "cat"), "too small"),
         ([("cat", 10, 10, 10, 40)], ("presence", "cat"), "too small"),
         ([("person", 5, 0, 35, 40)], ("side", "person"), "too small"),
-        ([Thing("cat", LEFT, mask_area=20)], ("side", "cat"), "too small"),
+        ([Entity("cat", LEFT, mask_area=20)], ("side", "cat"), "too small"),
         ([CAT, ("cat", 50, 50, 52, 52)], ("count", "cat"), "too small"),
         ([CAT, ("cat", 10, 15, 30, 35)], ("count", "cat"), "count can't"),
         ([CAT, ("cat", 10, 15, 30, 35)], ("plurality", "cat"), "count can't"),
@@ -54,7 +54,7 @@ def test_what_is_plain_is_found(picture, things, topic, value):
         ([("sheep", *LEFT)], ("presence", "cow"), "absence"),
         ([("fork", *LEFT)], ("presence", "cup"), "absence"),
         ([("skis", *LEFT)], ("side", "skis"), "plural"),
-        ([Thing("cat", LEFT, {"color": "black"}, 0.5)], ("color", "cat"), "no single known look"),
+        ([Entity("cat", LEFT, {"color": "black"}, 0.5)], ("color", "cat"), "no single known look"),
         ([CAT, DOG], ("support", "cat", "dog"), "not annotated"),
     ],
 )
@@ -78,7 +78,7 @@ def test_confounds_short_of_a_drop_are_ticked_off(picture):
 
 def test_a_neighbouring_colour_is_neither_true_nor_false(picture):
     topic = Topic("color", "bus")
-    finding = observe(picture(Thing("bus", LEFT, {"color": "red"})), topic)
+    finding = observe(picture(Entity("bus", LEFT, {"color": "red"})), topic)
     assert finding.holds(Claim(topic, "blue", is_negated=True))
     with pytest.raises(Unsettled, match="too alike"):
         finding.holds(Claim(topic, "pink"))

@@ -10,8 +10,8 @@ from PIL import Image
 from crec_jax.diagnostics.pairs import detector, language_model, pipeline
 from crec_jax.diagnostics.pairs.claims import Claim, Topic
 from crec_jax.diagnostics.pairs.findings import Unsettled
-from crec_jax.diagnostics.pairs.pictures import Thing
-from crec_jax.diagnostics.pairs.propose import Vocabulary
+from crec_jax.diagnostics.pairs.pictures import Entity
+from crec_jax.diagnostics.pairs.propose import Inventory
 from input_pipeline.errors import InputError
 from input_pipeline.sources.photos import FilePhoto
 
@@ -21,8 +21,8 @@ LEFT, RIGHT = (5, 10, 35, 40), (60, 10, 90, 40)
 @pytest.fixture
 def pictures(picture):
     return [
-        picture(Thing("bus", LEFT, {"color": "red"}), ("cat", *RIGHT), key=1),
-        picture(Thing("bus", RIGHT, {"color": "blue"}), ("cat", *LEFT), key=2),
+        picture(Entity("bus", LEFT, {"color": "red"}), ("cat", *RIGHT), key=1),
+        picture(Entity("bus", RIGHT, {"color": "blue"}), ("cat", *LEFT), key=2),
     ]
 
 
@@ -41,7 +41,7 @@ def pictures(picture):
 )
 def test_a_reply_is_read_as_two_claims(pictures, reply, topic, values):
     (proposal,) = language_model.propose(
-        lambda chats: [reply], "m", pictures[0], Vocabulary(pictures), pipeline.Drops()
+        lambda chats: [reply], "m", pictures[0], Inventory(pictures), pipeline.Drops()
     )
     first, second = (Claim(Topic(*topic), value) for value in values)
     assert proposal.claims == (first, second._replace(is_negated=first == second))
@@ -121,9 +121,9 @@ def test_the_presets_detector_on_a_real_photo(picture, tmp_path):
     from skimage import data
 
     Image.fromarray(data.coffee()).save(path := tmp_path / "coffee.bmp")
-    spoon = Thing("spoon", (322, 66, 425, 327))
+    spoon = Entity("spoon", (322, 66, 425, 327))
     photo = FilePhoto("coffee", None, str(path))
-    scene = picture(spoon, Thing("dog", (0, 0, 100, 100)))
+    scene = picture(spoon, Entity("dog", (0, 0, 100, 100)))
     scene = dataclasses.replace(scene, photo=photo, size=(600, 400))
     check = functools.partial(detector.check, detector.OwlVit(["bus", "dog", "spoon"]))
     assert "finds the spoon" in check(scene, "spoon")
