@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from crec_jax import __version__
 from crec_jax.errors import InputError, Preempted
 
 PROGRAM = "python -m crec_jax.main"
@@ -57,8 +58,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and gives its exit status. A user's mistake is a message, not a traceback."""
     words = list(sys.argv[1:] if argv is None else argv)
-    if words in (["-h"], ["--help"]):
-        print(_overview())
+    if words in (["-h"], ["--help"], ["--version"]):
+        print(f"crec_jax {__version__}" if words == ["--version"] else _overview())
         return 0
     _log_to_stderr()
     try:
@@ -117,7 +118,7 @@ def _take_overrides(words: list[str]) -> list[str]:
 
 def _overview() -> str:
     lines = [
-        f"usage: {PROGRAM} [COMMAND] [FLAGS]",
+        f"usage: {PROGRAM} [COMMAND] [FLAGS], or --version",
         "",
         "Counterfactual referring expression comprehension in JAX.",
         "",

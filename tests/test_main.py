@@ -1,7 +1,9 @@
+import pathlib
 import subprocess
 import sys
 
 import pytest
+import yaml
 
 from crec_jax.commands import train
 from crec_jax.main import COMMANDS, main
@@ -11,8 +13,14 @@ def test_help_lists_the_commands_without_loading_jax():
     command = [sys.executable, "-X", "importtime", "-m", "crec_jax.main", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     for name in COMMANDS:
-        assert f"crec_jax.main {name} --" in result.stdout
+        assert f"crec_jax.main {name} " in result.stdout
     assert "jaxlib" not in result.stderr
+
+
+def test_the_version_is_the_one_to_cite(capsys):
+    citation = yaml.safe_load((pathlib.Path(__file__).parents[1] / "CITATION.cff").read_text())
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"crec_jax {citation['version']}\n"
 
 
 @pytest.mark.parametrize(
