@@ -26,7 +26,8 @@ def shared_data():
     """Samples of RefCOCO, which can't be shipped: the photos keep their owners' licences."""
     folder = pathlib.Path(os.environ.get("CREC_TEST_DATA", ROOT.parent / "shared" / "data"))
     if not folder.is_dir():
-        pytest.skip("needs the RefCOCO samples; set CREC_TEST_DATA to their folder")
+        stop = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
+        stop("needs the RefCOCO samples; set CREC_TEST_DATA to their folder")
     return folder
 
 
