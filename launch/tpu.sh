@@ -9,6 +9,7 @@ usage: launch/tpu.sh --name TPU --zone ZONE --workdir gs://BUCKET/RUN [OPTIONS] 
   --project ID        default: gcloud's
   --accelerator TYPE  with --runtime: create a Spot TPU, and replace it when it is preempted
   --runtime VERSION   the TPU's software, such as tpu-ubuntu2204-base
+  --no-autocheckpoint create it without the warning before maintenance
   --fetch gs://FILE   copy a file to each worker's working folder; repeatable
   --extras LIST       the package's extras to install (default: tpu)
   --max-restarts N    default: 100
@@ -23,12 +24,13 @@ fail() {
 }
 
 name='' zone='' workdir='' project='' accelerator='' runtime='' extras=tpu
-max_restarts=100 pause=60 dry_run=false
+max_restarts=100 pause=60 dry_run=false autocheckpoint=true
 fetch=()
 while (($#)); do
   case $1 in
     -h | --help) usage && exit ;;
-    --dry-run) dry_run=true && shift && continue ;;
+    --dry[-_]run) dry_run=true && shift && continue ;;
+    --no[-_]autocheckpoint) autocheckpoint=false && shift && continue ;;
     --) shift && break ;;
     --*=*) option=${1%%=*} value=${1#*=} && shift ;;
     *) option=$1 value=${2-} && shift $(($# > 1 ? 2 : 1)) ;;
@@ -42,7 +44,7 @@ while (($#)); do
     --runtime) runtime=$value ;;
     --fetch) fetch+=("$value") ;;
     --extras) extras=$value ;;
-    --max-restarts) max_restarts=$value ;;
+    --max[-_]restarts) max_restarts=$value ;;
     --pause) pause=$value ;;
     *) fail "Unknown option $option. Flags for train go after --; see --help." ;;
   esac
@@ -60,8 +62,12 @@ for flag in "$@"; do
   [[ ${flag%%=*} != --workdir ]] || fail 'Give --workdir once, before the --.'
 done
 
-readonly AGAIN=75 # As train exits after saving on a signal.
+readonly AGAIN=75       # As train exits after saving on a signal.
+readonly TERMINATED=143 # By SIGTERM outside the training loop, with nothing to save.
+readonly ABORTED=134    # As JAX ends the hosts that have lost another.
+readonly DISCONNECTED=255
 readonly WORKER=crec_jax/launch/tpu_worker.sh
+track='' is_billed=false
 place=("--zone=$zone" ${project:+"--project=$project"})
 
 # The words, as text that a shell reads back unchanged.
@@ -72,12 +78,40 @@ quoted() {
 }
 
 tpu() {
-  local command=(gcloud compute tpus tpu-vm "$@" "${place[@]}")
+  local command=(gcloud ${track:+"$track"} compute tpus tpu-vm "$@" "${place[@]}")
   if $dry_run; then printf '%s\n' "$(quoted "${command[@]}")"; else "${command[@]}"; fi
 }
 
+# Without these options, a VM that vanishes leaves ssh waiting for hours.
+connect() {
+  tpu "$@" --worker=all --quiet "--$1-flag=-oServerAliveInterval=30" "--$1-flag=-oConnectTimeout=30"
+}
+
 on_workers() {
-  tpu ssh "$name" --worker=all "--command=$1"
+  connect ssh "$name" "--command=$1"
+}
+
+# With several workers, gcloud refuses an ssh agent that holds other keys but not its own.
+check_key() {
+  local key=~/.ssh/google_compute_engine
+  if ssh-add -T "$key.pub" 2>/dev/null; then return; fi
+  if [[ -e $key ]] && ! ssh-keygen -y -P '' -f "$key" &>/dev/null; then
+    fail "gcloud's key has a passphrase, which every worker would ask for. Run: ssh-add $key"
+  fi
+  unset SSH_AUTH_SOCK # ssh reads the key's file instead, which gcloud makes if need be.
+}
+
+# Only gcloud's alpha component can ask for SIGTERM before maintenance.
+create() {
+  local flags=("--accelerator-type=$accelerator" "--version=$runtime" --spot)
+  if ! $autocheckpoint; then
+    tpu create "$name" "${flags[@]}"
+  elif $dry_run || [[ $(gcloud version) == *$'\nalpha '* ]]; then
+    track=alpha tpu create "$name" "${flags[@]}" --autocheckpoint-enabled
+  else
+    echo 'Maintenance will come without a save. For one, run: gcloud components install alpha' >&2
+    tpu create "$name" "${flags[@]}"
+  fi
 }
 
 # Empty if there is no such TPU. `describe` would fail for that as it does for a lost connection.
@@ -92,27 +126,45 @@ state() {
 make_ready() {
   local now
   now=$(state) || return
+  [[ -z $now$accelerator ]] || is_billed=true
   case $now in
     READY) ;;
     '' | PREEMPTED | TERMINATED)
       [[ $accelerator ]] ||
         fail "The TPU $name is ${now:-not in $zone}. Give --accelerator and --runtime to create it."
       if [[ $now ]]; then tpu delete "$name" --quiet || return "$AGAIN"; fi
-      tpu create "$name" "--accelerator-type=$accelerator" "--version=$runtime" --spot ||
-        return "$AGAIN" # Often there is no capacity yet.
+      create || return "$AGAIN" # Often there is no capacity yet.
       ;;
     STOPPED) fail "The TPU $name is stopped. Start it with: gcloud compute tpus tpu-vm start" ;;
     *) echo "The TPU $name is $now." >&2 && return "$AGAIN" ;;
   esac
 }
 
+# The run's one status, from those of all its workers.
+outcome() {
+  local lines word status worst=0
+  lines=$(on_workers "bash $WORKER outcome $1") && [[ $lines == *'outcome '* ]] || return "$AGAIN"
+  while read -r word status; do
+    [[ $word == outcome ]] || continue
+    case $status in
+      lost | "$AGAIN" | "$TERMINATED") return "$AGAIN" ;; # Any other failure follows from this.
+      0) ;;
+      *) ((worst && worst != ABORTED)) || worst=$status ;;
+    esac
+  done <<<"$lines"
+  return "$worst"
+}
+
 attempt() {
+  local id=${scratch##*/}-$restarts
   local unpack='mkdir -p crec_jax && tar -xzf crec_jax.tar.gz -C crec_jax'
   make_ready || return
-  tpu scp "$archive" "$name:crec_jax.tar.gz" --worker=all || return
+  connect scp "$archive" "$name:crec_jax.tar.gz" || return
   on_workers "$unpack && $(quoted bash "$WORKER" setup "$extras" ${fetch[@]+"${fetch[@]}"})" || return
   # The cache lies beside the workdir, where a new TPU finds it.
-  on_workers "$(quoted bash "$WORKER" train "${workdir%/*}/xla-cache" "--workdir=$workdir" "$@")"
+  on_workers "$(quoted bash "$WORKER" train "$id" "${workdir%/*}/xla-cache" "--workdir=$workdir" "$@")" ||
+    true # The outcomes tell more.
+  $dry_run || outcome "$id"
 }
 
 stop() {
@@ -122,9 +174,18 @@ stop() {
   exit 130
 }
 
+finish() {
+  rm -rf "$scratch"
+  if $is_billed && ! $dry_run; then
+    echo "Unless it is gone, the TPU is billed until: $(quoted gcloud compute tpus tpu-vm delete "$name" "${place[@]}")" >&2
+  fi
+}
+
+$dry_run || check_key
+
 # Packed once, so that every restart runs the same code, whatever is edited meanwhile.
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+trap finish EXIT
 archive=$scratch/crec_jax.tar.gz
 tar -czf "$archive" -C "$(dirname "$0")/.." --exclude=__pycache__ \
   crec_jax input_pipeline configs launch setup.cfg pyproject.toml README.md LICENSE
@@ -136,12 +197,11 @@ for ((restarts = 0; ; restarts++)); do
   ((status)) || break
   ((restarts < max_restarts)) || { echo "Giving up after $restarts restarts." >&2 && exit "$status"; }
   sleep "$pause" # Also lets the TPU's state catch up with a preemption.
-  # 143 is SIGTERM outside the training loop, and 255 a lost connection.
-  if ((status != AGAIN && status != 143 && status != 255)); then
+  if ((status != AGAIN && status != DISCONNECTED)); then
     now=$(state) || exit "$status"
     [[ $now != READY ]] ||
       { echo "Failed with status $status on a healthy TPU; not restarting." >&2 && exit "$status"; }
   fi
   echo "Restart $((restarts + 1)) of at most $max_restarts." >&2
 done
-$dry_run || echo "Done. The TPU is billed until: $(quoted gcloud compute tpus tpu-vm delete "$name" "${place[@]}")" >&2
+$dry_run || echo 'Done.' >&2

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# What tpu.sh runs on each worker: `setup EXTRAS [gs://FILE...]`, `train CACHE FLAGS...` or `stop`.
+# What tpu.sh runs on each worker: `setup EXTRAS [gs://FILE...]`, `train ID CACHE FLAGS...`,
+# `outcome ID` or `stop`. An ID names one start of the run on all workers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -27,17 +28,33 @@ setup() {
   done
 }
 
+# It succeeds whatever becomes of the run. ssh would report a signal as a lost connection, and of
+# several failures gcloud passes on only the first worker's, which is seldom the cause.
 train() {
-  # gcloud repeats a command whose connection broke, but the workers can only start together.
-  flock --nonblock 9 || { stop && exit 75; }
-  echo $$ >train.pid
-  export JAX_COMPILATION_CACHE_DIR=$1
-  shift
+  local record=outcomes/$1 status=0
+  export JAX_COMPILATION_CACHE_DIR=$2
+  shift 2
+  # gcloud repeats a command whose connection broke. A second start would wait for the others in vain.
+  if [[ -e $record ]]; then
+    flock --nonblock 9 || tail --lines=0 --follow --pid="$(cat train.pid)" train.log
+    flock 9
+    return
+  fi
+  stop
+  mkdir -p outcomes && touch "$record"
   exec > >(tee -p -a train.log 9>&-) 2>&1 # With -p, the run outlives its connection.
-  exec .venv/bin/python -m crec_jax.main train --distributed "$@"
+  (
+    echo "$BASHPID" >train.pid
+    exec .venv/bin/python -m crec_jax.main train --distributed "$@"
+  ) || status=$?
+  echo "$status" >"$record"
+}
+
+outcome() {
+  if [[ -s outcomes/$1 ]]; then echo "outcome $(<"outcomes/$1")"; else echo 'outcome lost'; fi
 }
 
 case ${1-} in
-  setup | train | stop) "$@" ;;
+  setup | train | outcome | stop) "$@" ;;
   *) echo 'error: launch/tpu.sh runs this script; see its --help.' >&2 && exit 2 ;;
 esac

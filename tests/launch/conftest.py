@@ -31,13 +31,14 @@ class Stage:
     def __init__(self, folder):
         self.folder = folder
         self.environment = {"PATH": f"{folder}/bin:{os.environ['PATH']}", "STAGE": str(folder)}
+        self.environment["HOME"] = str(folder)
         (folder / "calls").touch()
 
     def fake(self, path, body=""):
         file = self.folder / "bin" / path
         file.parent.mkdir(parents=True, exist_ok=True)
-        # Each word ends in \0, and each call in \1 and \0.
-        note = """printf '%s\\0' "${0##*/}" "$@" $'\\1' >>"$STAGE/calls"\n"""
+        # Each word ends in \0, and each call in \1 and \0. Workers write at the same time.
+        note = """{ flock 1; printf '%s\\0' "${0##*/}" "$@" $'\\1'; } >>"$STAGE/calls"\n"""
         file.write_text(f"#!/usr/bin/env bash\n{note}{body}\n")
         file.chmod(0o755)
 
