@@ -19,13 +19,17 @@ PYTHON names the interpreter (default: .venv/bin/python), and MAX_RESTARTS the m
 TEXT
 }
 
+# From Slurm 22.05 to 23.11, srun doesn't inherit --cpus-per-task. --gpus-per-task hides a node's
+# other GPUs from a task, and with them the fast links between them.
+command=(srun ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
+command+=(${SLURM_GPUS_PER_TASK:+--gpu-bind=none} "${PYTHON:-.venv/bin/python}" -m crec_jax.main train --distributed)
+
 # Anywhere among the flags: passed on to train, it would take up the allocation only to be refused.
 dry_run=false
-command=(srun "${PYTHON:-.venv/bin/python}" -m crec_jax.main train --distributed)
 for word in "$@"; do
   case $word in
     -h | --help) usage && exit ;;
-    --dry-run) dry_run=true ;;
+    --dry[-_]run) dry_run=true ;;
     *) command+=("$word") ;;
   esac
 done

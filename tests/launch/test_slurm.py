@@ -36,6 +36,12 @@ def test_flags_stay_text(stage, submit, awkward):
     assert not stage.calls("scontrol")
 
 
+def test_srun_is_told_what_it_would_not_inherit(stage, submit):
+    """sbatch sets these two variables. In Slurm 22.05 and 23.02, srun reads only its own flag."""
+    submit("", SLURM_CPUS_PER_TASK="9", SLURM_GPUS_PER_TASK="1")
+    assert stage.calls("srun") == [["--cpus-per-task=9", "--gpu-bind=none", *TRAIN]]
+
+
 def test_a_dry_run_prints_the_command_alone(stage, submit, awkward):
     printed = submit("", *awkward, "--dry-run").stdout
     assert stage.words(printed) == ["srun", *TRAIN, *awkward]
