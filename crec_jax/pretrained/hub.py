@@ -10,6 +10,7 @@ from typing import Any, Self
 import huggingface_hub
 import numpy as np
 import safetensors
+from huggingface_hub.utils import httpx  # The client that this version of the hub uses.
 
 from input_pipeline.errors import InputError
 
@@ -102,9 +103,10 @@ def _download(name: str, revision: str | None) -> pathlib.Path:
         return pathlib.Path(
             huggingface_hub.hf_hub_download(name, WEIGHTS, revision=revision)
         ).parent
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        reason = str(error).partition("\n")[0] or type(error).__name__
         raise InputError(
             f"Can't get the model {name!r}: it is not a folder, and the Hugging Face hub said: "
-            f"{str(error).splitlines()[0]} Check the name and the connection, or download the "
-            "model elsewhere and give its folder."
+            f"{reason.rstrip('.')}. Check the name and the connection, or download the model "
+            "elsewhere and give its folder."
         ) from error
