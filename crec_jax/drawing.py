@@ -1,17 +1,17 @@
 """Pictures of results: boxes with their queries, rejected words, and attention maps."""
 
-import functools
 import io
 import os
 import pathlib
+import re
 from collections.abc import Sequence
 
-import matplotlib
 import numpy as np
 from jaxtyping import Float
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from crec_jax.inference.result import Result
+from crec_jax.reporting import fonts
 from input_pipeline.boxes import Box
 from input_pipeline.errors import InputError
 from input_pipeline.files import write_atomically
@@ -23,6 +23,8 @@ _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _COLORS = ("#56B4E9", "#E69F00", "#2FCB9F", "#F0E442", "#CC79A7")
 _RED, _INK, _GREY = "#C62828", "#1C2128", "#5F6873"
 _SMALLEST, _LARGEST = 480, 1600
+_HARMLESS_COVER = 0.07  # The share of a box that a tag may lie on.
+_LONGEST_PIECE = 14  # Characters that always fit on a line. Chinese has no spaces to wrap at.
 
 
 def draw_results(
@@ -31,14 +33,12 @@ def draw_results(
     side: int | None = None,
     targets: Sequence[Box] = (),
 ) -> Image.Image:
-    """The photo with a numbered box for each match, above a list of the queries.
+    """The photo with the numbered boxes of each match, above a list of the queries.
 
     `side` is the photo's longer side in the picture. `targets` are true boxes, drawn dashed.
     """
-    photo = load_image(image)
-    side = side or int(np.clip(max(photo.size), _SMALLEST, _LARGEST))
-    boxes = [result.box for result in results if result.box]
-    boxed = draw_boxes(photo, boxes, side, targets, numbered=True)
+    boxed = draw_matches(load_image(image), results, side, targets)
+    side = max(boxed.size)
     font = _font(side)
     # A narrow photo must still leave room for the words.
     width = max(boxed.width, side * 2 // 3)
@@ -47,30 +47,39 @@ def draw_results(
     return _stacked([boxed, *legend], width, margin=round(font.size / 2))
 
 
-def draw_boxes(
+def draw_matches(
     photo: Image.Image,
-    boxes: Sequence[Box | None],
-    side: int,
+    results: Sequence[Result],
+    side: int | None = None,
     targets: Sequence[Box] = (),
-    numbered: bool = False,
+) -> Image.Image:
+    """The upper part of `draw_results`. The queries that were found are numbered from 1."""
+    side = side or int(np.clip(max(photo.size), _SMALLEST, _LARGEST))
+    groups = [result.boxes for result in results if result.found]
+    picture, boxes, places = _outlined(photo, groups, side, targets)
+    pen, font = ImageDraw.Draw(picture), _font(side)
+    corners = _tag_corners(boxes, _badge_side(font), picture.size)
+    for place, corner in zip(places, corners, strict=True):
+        _badge(pen, corner, str(place + 1), color(place), _INK, font)
+    return picture
+
+
+def draw_boxes(
+    photo: Image.Image, boxes: Sequence[Box | None], side: int, targets: Sequence[Box] = ()
 ) -> Image.Image:
     """An RGB photo, scaled to a longer side of `side`, with solid `boxes` and dashed `targets`."""
-    picture = _scaled(photo, side)
-    scale = np.tile(np.divide(picture.size, photo.size), 2)
-    pen, font, stroke = ImageDraw.Draw(picture), _font(side), max(2, side // 100)
-    badges: list[tuple[float, float]] = []
-    for place, box in enumerate(filter(None, boxes)):
-        x1, y1, x2, y2 = box * scale
-        pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), None, _color(place), stroke)
-        size = _badge_side(font)
-        while any(abs(x1 - x) < size and abs(y1 - y) < size for x, y in badges):
-            x1 += size  # Queries often share an object.
-        badges.append((x1, y1))
-    for target in targets:
-        _dashed(pen, scale * target, max(1, stroke // 2))
-    for place, corner in enumerate(badges if numbered else ()):
-        _badge(pen, corner, str(place + 1), _color(place), _INK, font)
-    return picture
+    return _outlined(photo, [[box for box in boxes if box]], side, targets)[0]
+
+
+def color(place: int) -> str:
+    """The colour of a match's boxes, by its place among the matches."""
+    return _COLORS[place % len(_COLORS)]
+
+
+def query_pieces(result: Result) -> list[tuple[str, bool]]:
+    """The query as it was typed, in pieces, each with whether it is the word to strike out."""
+    pieces = re.split(r"([\s,;:/<>()?!.-]+)", " ".join(result.query.split()))
+    return [(piece, result.mismatch in split_words(piece)) for piece in pieces if piece]
 
 
 def draw_attention(
@@ -120,32 +129,97 @@ def save_picture(picture: Image.Image, path: str | os.PathLike[str]) -> None:
     write_atomically(path, file.getvalue())
 
 
+def _outlined(
+    photo: Image.Image, groups: Sequence[Sequence[Box]], side: int, targets: Sequence[Box]
+) -> tuple[Image.Image, np.ndarray, list[int]]:
+    """The scaled photo with a colour for each group, its boxes' pixels, and each box's group."""
+    pixels = np.array(_scaled(photo, side))
+    size, stroke = pixels.shape[1::-1], max(2, side // 100)
+    scale = np.tile(np.divide(size, photo.size), 2)
+    boxes = np.reshape([box for group in groups for box in group], (-1, 4)) * scale
+    boxes = boxes.clip(0, np.tile(size, 2) - 1).astype(int)
+    boxes[:, 2:] = np.maximum(boxes[:, :2], boxes[:, 2:]) + 1
+    places = [place for place, group in enumerate(groups) for _ in group]
+    outlines = [_outline(box, stroke) for box in boxes]
+    sharers, painted = np.zeros((2, *pixels.shape[:2]), np.int32)
+    for outline in outlines:
+        sharers[outline] += 1
+    # Queries often share an object. Outlines that coincide take turns, in stripes.
+    for place, (rows, columns) in zip(places, outlines, strict=True):
+        mine = (rows + columns) // (3 * stroke) % sharers[rows, columns] == painted[rows, columns]
+        pixels[rows[mine], columns[mine]] = ImageColor.getrgb(color(place))
+        painted[rows, columns] += 1
+    picture = Image.fromarray(pixels)
+    for target in targets:
+        _dashed(ImageDraw.Draw(picture), scale * target, max(1, stroke // 2))
+    return picture, boxes, places
+
+
+def _outline(box: np.ndarray, stroke: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns of a box's rim, which is thinner for a small box."""
+    x1, y1, x2, y2 = box
+    stroke = np.clip(min(x2 - x1, y2 - y1) // 10, 2, stroke)
+    rim = np.ones((y2 - y1, x2 - x1), bool)
+    rim[stroke:-stroke, stroke:-stroke] = False
+    rows, columns = np.nonzero(rim)
+    return rows + y1, columns + x1
+
+
+def _tag_corners(boxes: np.ndarray, tag: int, size: tuple[int, int]) -> list[tuple[int, int]]:
+    """A place along each box's rim where its tag hides no other tag, and no small object."""
+    areas, tags = (boxes[:, 2:] - boxes[:, :2]).prod(-1), np.zeros((0, 4), int)
+    for x1, y1, x2, y2 in boxes:
+        along = range(x1, max(x1, x2 - tag) + 1, tag)
+        spots = [(x, y) for y in (y1, y1 - tag, y2) for x in along]
+        spots += [(x, y) for x in (x1 - tag, x2) for y in (*range(y1, y2, tag), y1 - tag, y2)]
+        corners = np.clip(spots, 0, np.maximum(np.subtract(size, tag), 0))
+        options = np.hstack([corners, corners + tag])
+        covered = _shared_area(options, boxes) / areas
+        cost = np.where(covered > _HARMLESS_COVER, covered, 0).sum(-1)
+        cost += len(boxes) * _shared_area(options, tags).sum(-1) / tag**2
+        tags = np.vstack([tags, options[cost.argmin()]])
+    return [(x, y) for x, y in tags[:, :2].tolist()]
+
+
+def _shared_area(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    low = np.maximum(first[:, None, :2], second[:, :2])
+    return (np.minimum(first[:, None, 2:], second[:, 2:]) - low).clip(0).prod(-1)
+
+
 def _caption(result: Result, place: int, width: int, font: ImageFont.FreeTypeFont) -> Image.Image:
-    """A query's words as the model read them, wrapped to the width."""
-    pieces = [
-        (word, _RED if word == result.mismatch else _INK) for word in split_words(result.query)
-    ]
-    verdict = f"{result.probability:.0%}"
-    pieces.append((f" {verdict}" if result.found else f" not found ({verdict})", _GREY))
+    """A query and its verdict, wrapped to the width."""
     size, space = _badge_side(font), font.getlength(" ")
+    pieces = []
+    for piece, is_wrong in query_pieces(result):
+        text, face = fonts.legible(piece, round(font.size))
+        step = len(text) if face.getlength(text) < width - 2 * size else _LONGEST_PIECE
+        ink = _RED if is_wrong else _INK
+        pieces += [(text[i : i + step], ink, face) for i in range(0, len(text), step or 1)]
+    if fonts.runs_leftward("".join(text for text, _, _ in pieces).lstrip()[:1]):
+        pieces.reverse()
+    verdict = f"{result.probability:.0%}"
+    count = f", {len(result.boxes)} boxes" * (len(result.boxes) > 1)
+    pieces.append(
+        (f"  {verdict}{count}" if result.found else f"  not found ({verdict})", _GREY, font)
+    )
     x = indent = size + 3 * space
     y, layout = 0, []
-    for text, color in pieces:
-        if x > indent and x + font.getlength(text) > width:
+    for text, ink, face in pieces:
+        if x > indent and x + face.getlength(text) > width:
             x, y, text = indent, y + size, text.lstrip()
-        layout.append((x, y + size // 2, text, color))
-        x += font.getlength(text) + space
+        layout.append((x, y + size // 2, text, ink, face))
+        x += face.getlength(text)
 
     caption = Image.new("RGB", (width, y + size), "white")
     pen = ImageDraw.Draw(caption)
     if result.found:
-        _badge(pen, (space, 0), str(place + 1), _color(place), _INK, font)
+        _badge(pen, (space, 0), str(place + 1), color(place), _INK, font)
     else:
         _badge(pen, (space, 0), "\N{MULTIPLICATION X}", _RED, "white", font)
-    for x, y, text, color in layout:
-        pen.text((x, y), text, color, font, "lm")
-        if color == _RED:
-            pen.line((x, y + 1, x + font.getlength(text), y + 1), color, max(1, size // 16))
+    for x, y, text, ink, face in layout:
+        pen.text((x, y), text, ink, face, "lm")
+        if ink == _RED:
+            pen.line((x, y + 1, x + face.getlength(text), y + 1), ink, max(1, size // 16))
     return caption
 
 
@@ -186,16 +260,9 @@ def _scaled(photo: Image.Image, side: int) -> Image.Image:
     return photo.resize((width, height), Image.Resampling.BICUBIC)
 
 
-def _color(place: int) -> str:
-    return _COLORS[place % len(_COLORS)]
-
-
 def _badge_side(font: ImageFont.FreeTypeFont) -> int:
     return round(1.4 * font.size)
 
 
-@functools.cache
 def _font(side: int) -> ImageFont.FreeTypeFont:
-    """matplotlib's font, since Pillow's own has Latin letters alone."""
-    path = pathlib.Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
-    return ImageFont.truetype(path, max(13, side // 30))
+    return fonts.default(max(13, side // 30))

@@ -1,9 +1,14 @@
+import hypothesis
 import numpy as np
 import pytest
-from PIL import Image
+from fontTools.fontBuilder import FontBuilder
+from fontTools.pens.ttGlyphPen import TTGlyphPen
+from hypothesis import strategies as st
+from PIL import Image, ImageColor
 
 from crec_jax import drawing
 from crec_jax.inference.result import Result
+from crec_jax.reporting import fonts
 
 BOX = (100, 50, 300, 150)
 FOUND = Result("red cup", True, 0.9, BOX, BOX, None)
@@ -30,6 +35,63 @@ def test_a_box_is_drawn_where_it_is():
     assert GREY.getcolors() == [(640 * 200, (128, 128, 128))]
 
 
+def found(*boxes, query="cups"):
+    return Result(query, True, 0.9, boxes[0], boxes[0], None, list(boxes), [0.9] * len(boxes))
+
+
+def where(picture, place):
+    return (np.asarray(picture)[:200] == ImageColor.getrgb(drawing.color(place))).all(-1)
+
+
+def test_every_box_of_a_query_has_its_colour():
+    picture = drawing.draw_results(GREY, [rejected("red"), found(BOX, (400, 20, 600, 180)), FOUND])
+    assert where(picture, 0)[148, 110:290].any()
+    assert where(picture, 0)[178, 410:590].all()
+    assert not where(picture, 1)[:, 350:].any()
+
+
+@hypothesis.given(st.lists(st.tuples(*[st.integers(-2, 2)] * 4), min_size=2, max_size=5))
+def test_boxes_that_coincide_all_show_on_every_side(shifts):
+    picture = drawing.draw_results(GREY, [found(tuple(np.add(BOX, shift))) for shift in shifts])
+    for place in range(len(shifts)):
+        mine = where(picture, place)
+        assert all(x.any() for x in (mine[140:, 110:290], mine[45:155, 290:], mine[45:155, :110]))
+
+
+@pytest.mark.parametrize("corner", [(0, 0), (300, 90), (620, 180), (620, 0)])
+def test_small_objects_stay_in_view(corner):
+    x, y = corner
+    small = (x, y, x + 19, y + 19)
+    picture = drawing.draw_results(GREY, [found(small), found((x, y, 639, 199)), found(small)])
+    assert (np.asarray(picture)[y + 6 : y + 14, x + 6 : x + 14] == 128).all()
+    assert all(where(picture, place).sum() > 400 for place in range(3))  # Each has its tag.
+
+
+def test_a_script_is_drawn_in_a_font_that_has_it_or_spelt_in_latin(tmp_path, monkeypatch):
+    builder, pen = FontBuilder(1000), TTGlyphPen(None)
+    pen.moveTo((0, 0))
+    pen.lineTo((900, 0))
+    pen.lineTo((450, 900))
+    pen.closePath()
+    builder.setupGlyphOrder([".notdef", "cat"])
+    builder.setupCharacterMap({ord("猫"): "cat"})
+    builder.setupGlyf({".notdef": TTGlyphPen(None).glyph(), "cat": pen.glyph()})
+    builder.setupHorizontalMetrics({".notdef": (1000, 0), "cat": (1000, 0)})
+    builder.setupHorizontalHeader(ascent=900, descent=-100)
+    builder.setupNameTable({"familyName": "Cats", "styleName": "Regular"})
+    builder.save(path := str(tmp_path / "cats.ttf"))
+    monkeypatch.setattr(fonts, "_installed", lambda: [__file__, path])
+    assert fonts.legible("猫", 20)[1].getname()[0] == "Cats"
+    dog, spelt = (drawing.draw_results(GREY, [found(BOX, query=x)]) for x in ("狗", "Gou"))
+    assert dog == spelt
+    assert fonts.legible("кошка", 20)[0] == "кошка"
+
+
+@hypothesis.given(st.text(max_size=40))
+def test_any_text_can_be_drawn(query):
+    assert drawing.draw_results(GREY, [found(BOX, query=query)]).width == 640
+
+
 def test_a_rejected_query_has_no_box_and_its_word_in_red():
     def red_span(word):
         picture = drawing.draw_results(GREY, [rejected(word)])
@@ -40,8 +102,9 @@ def test_a_rejected_query_has_no_box_and_its_word_in_red():
     assert red_span("red")[1] < red_span("cup")[0]
 
 
-def test_a_long_query_wraps():
-    long = Result("word " * 40, True, 0.9, BOX, BOX, None)
+@pytest.mark.parametrize("word", ["word ", "word"])
+def test_a_long_query_wraps(word):
+    long = Result(word * 40, True, 0.9, BOX, BOX, None)
     short, wrapped = (drawing.draw_results(GREY, [result]) for result in (FOUND, long))
     assert wrapped.width == short.width
     assert wrapped.height > short.height + 50

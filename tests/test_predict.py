@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import dataclasses
+import functools
+import itertools
 import json
 import logging
 
@@ -90,6 +92,66 @@ def test_the_fields_follow_the_calibrated_probability(grid_model, shift, found):
         )
 
 
+def test_a_query_is_found_from_the_threshold_up(grid):
+    (plain,) = grid.predict(SCENE, "red circle")
+    (at,) = grid.predict(SCENE, "red circle", threshold=plain.probability)
+    (above,) = grid.predict(SCENE, "red circle", threshold=np.nextafter(plain.probability, 1))
+    assert (at.found, at.boxes[0], at.mismatch) == (True, plain.best_box, None)
+    assert (above.found, above.boxes, above.probability) == (False, [], plain.probability)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"threshold": x} for x in (-0.1, 50, float("nan"), "0.5", None)]
+    + [{"top_k": x} for x in (0, -1, 1.5, "2")],
+)
+def test_a_senseless_option_is_refused_at_the_call(grid, option):
+    for call in (
+        functools.partial(grid.predict, SCENE, "cup"),
+        lambda **x: grid.predict_many([], **x),
+    ):
+        with pytest.raises(InputError, match=f"{next(iter(option))} is"):
+            call(**option)
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_many_photos_answer_as_each_alone_and_a_bad_one_stops_nothing(grid, tmp_path, batch_size):
+    photos = [SCENE.rotate(turn, expand=True) for turn in (0, 90, 180, 270)]
+    photos[0].save(tmp_path / "first.png")
+    requests = [
+        (tmp_path / "first.png", QUERIES),
+        (tmp_path / "gone.png", QUERIES),
+        (photos[1], QUERIES[0]),
+        (photos[2], []),
+        (photos[2], [""]),
+        (Image.new("RGB", (9, 9)), QUERIES),
+        (photos[3], QUERIES[::-1]),
+    ]
+    answers = list(grid.predict_many(iter(requests), 0.4, batch_size=batch_size))
+    assert "gone.png" in str(answers[1])
+    assert "Query 1" in str(answers[4])
+    assert len(answers) == len(requests)
+    for place in (0, 2, 3, 5, 6):
+        for ours, alone in zip(answers[place], grid.predict(*requests[place], 0.4), strict=True):
+            assert (ours.query, ours.found) == (alone.query, alone.found)
+            assert ours.probability == pytest.approx(alone.probability, abs=1e-4)
+            assert ours.best_box == pytest.approx(alone.best_box, abs=0.05)
+
+
+def test_many_photos_are_taken_as_needed_and_an_array_may_be_refilled(grid):
+    frame, taken = np.zeros((120, 160, 3), np.uint8), []
+
+    def video():
+        for turn in itertools.cycle((0, 180)):
+            frame[:] = SCENE.rotate(turn)
+            taken.append(turn)
+            yield frame, QUERIES
+
+    answers = list(itertools.islice(grid.predict_many(video()), 4))
+    assert answers == [grid.predict(SCENE.rotate(turn), QUERIES) for turn in (0, 180)] * 2
+    assert 4 < len(taken) < 8
+
+
 def test_boxes_and_attention_are_in_the_photos_pixels(either):
     (seen,) = either.explain(SCENE.resize((640, 200)), "large blue square")
     x1, y1, x2, y2 = seen.result.best_box
@@ -167,10 +229,12 @@ def test_spelling_of_case_marks_and_spaces_changes_nothing(either):
 
 
 def test_a_long_query_is_cut_with_a_warning(either, caplog):
-    words = ["large", "red", "circle", "on", "left"] * 8
-    long, cut = either.predict(SCENE, [" ".join(words), " ".join([*words[:15], "square"])])
-    assert answer(long) == answer(cut)
-    assert "has 40 words" in caplog.text
+    words = ["large", "red", "circle", "on", "left"] * 20
+    long, longer = either.predict(SCENE, [" ".join(words), " ".join([*words, "square"])])
+    assert (long.probability, long.best_box) == (longer.probability, longer.best_box)
+    assert longer.unchecked == [*long.unchecked, "square"]
+    assert long.unchecked[-5:] == words[-5:]
+    assert "cut from a long query, and so not checked: " in caplog.text
 
 
 def test_the_grid_model_steps_over_unknown_words(grid, caplog):
@@ -232,7 +296,7 @@ def test_a_new_size_and_count_cost_one_encoder_pass_and_no_compile(either, monke
         monkeypatch.setattr(owner, name, lambda *args: passes.append(name) or function(*args))
 
     count(Encoders, "photo")  # The frozen encoders of the shipped model.
-    count(either._runner, "_encode")
+    count(either._runners[1], "_encode")
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         results = either.predict(SCENE.resize((333, 77)), [f"circle {n}" for n in range(11)])
         assert "Compiling" not in caplog.text
@@ -246,11 +310,13 @@ def test_the_command_prints_json_lines_alone_and_draws(grid, tiny_workdir, tmp_p
     SCENE.save(photo := tmp_path / "photo.png")
     queries, output = [*QUERIES, 'a "café"\n<script> ' + "word " * 40], tmp_path / "new" / "out.JPG"
     flags = [f"--workdir={tiny_workdir}", f"--image={photo}", f"--output={output}"]
+    flags += ["--threshold=0", "--top_k=3"]
     assert main(["predict", *flags, *(f"--query={query}" for query in queries)]) == 0
     lines = list(map(json.loads, capfd.readouterr().out.splitlines()))
-    expected = [dataclasses.asdict(result) for result in grid.predict(photo, queries)]
+    expected = [dataclasses.asdict(result) for result in grid.predict(photo, queries, 0, 3)]
     assert lines == json.loads(json.dumps(expected))
-    assert lines[0].keys() == {"query", "found", "probability", "box", "best_box", "mismatch"}
+    assert lines[0].keys() >= {"query", "found", "probability", "box", "best_box", "mismatch"}
+    assert lines[0].keys() >= {"boxes", "scores", "box_probability", "unchecked"}
     with Image.open(output) as picture:
         assert picture.format == "JPEG"
 
@@ -265,6 +331,8 @@ def test_the_command_prints_json_lines_alone_and_draws(grid, tiny_workdir, tmp_p
         (["--image=photo.jpg", "--query="], "Query 2"),
         (["--image=photo.jpg", "--output=out.pdf"], "end its name in .png"),
         (["--image=photo.jpg", "--output=./photo.jpg"], "is the photo itself"),
+        (["--image=photo.jpg", "--threshold=50"], "threshold is 50"),
+        (["--image=photo.jpg", "--top_k=0"], "top_k is 0"),
         (["--image=photo.jpg"], "is not a workdir"),
     ],
 )

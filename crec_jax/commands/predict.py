@@ -19,6 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--image", action="append", required=True, metavar="FILE", help="the photo")
     add("--query", action="append", required=True, metavar="TEXT", help="a phrase; repeatable")
     add("--output", metavar="PICTURE", help="draw the results into a .png, .jpg or .webp file")
+    add(
+        "--threshold",
+        type=float,
+        default=0.5,
+        metavar="P",
+        help="the probability from which a query is found (default: %(default)s)",
+    )
+    add("--top_k", type=int, metavar="N", help="box up to N distinct objects for each query")
     model_flags.add_arguments(parser)
 
 
@@ -32,11 +40,13 @@ def run(args: argparse.Namespace) -> None:
         drawing.picture_format(args.output)
         if os.path.realpath(epath.Path(args.output).expanduser()) == os.path.realpath(path):
             raise InputError(f"--output {args.output} is the photo itself; choose another name.")
-    from crec_jax.predict import Predictor, parse_queries
+    from crec_jax.predict import Predictor, check_options, check_queries
 
-    parse_queries(args.query)
+    check_queries(args.query)
+    check_options(args.threshold, args.top_k)
     devices.cache_compiles()
-    results = Predictor(model_flags.load(args)).predict(image, args.query)
+    predictor = Predictor(model_flags.load(args))
+    results = predictor.predict(image, args.query, args.threshold, args.top_k)
     for result in results:
         print(json.dumps(dataclasses.asdict(result)), flush=True)
     if args.output:
