@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 
 import numpy as np
-from etils import epath
 from jaxtyping import UInt8
 from PIL import ExifTags, Image, ImageOps
 
+from input_pipeline import fetch
 from input_pipeline.boxes import Frame, Size
 from input_pipeline.errors import InputError
 
@@ -22,17 +22,7 @@ GREY = 127
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
     """The bytes of a photo on disk or in a bucket."""
-    file = epath.Path(path)
-    try:
-        with file.open("rb") as stream:
-            # epath's stat() fails when the file's owner has no name, as is usual in containers.
-            stream.seek(0, os.SEEK_END)
-            if (length := stream.tell()) > MAX_FILE_BYTES:
-                raise InputError(f"{file} has {length:,} bytes; the limit is {MAX_FILE_BYTES:,}.")
-            stream.seek(0)
-            return stream.read()
-    except OSError as error:
-        raise InputError(f"Can't read the photo {file}: {error.strerror or error}.") from error
+    return fetch.read_bytes(path, MAX_FILE_BYTES, "the photo ")
 
 
 def decode(data: bytes, name: str) -> Image.Image:

@@ -1,11 +1,10 @@
 """A DiagTrans suite: minimal pairs, and their JSON Lines file. docs/pairs.md gives the format."""
 
 import dataclasses
-import io
 import json
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etils import epath
@@ -83,7 +82,7 @@ def read_suite(
     photos = PhotoFinder(file, images)
     pairs: dict[str, Pair] = {}
     sizes: dict[Photo, Size] = {}
-    for row in json_lines(file):
+    for row in files.json_lines(file):
         pair = _pair(row, photos, f"pair-{len(pairs) + 1}")
         if pairs.setdefault(pair.id, pair) is not pair:
             raise InputError(
@@ -97,13 +96,6 @@ def read_suite(
     if not pairs:
         raise InputError(f"{file} holds no pairs; make some with the `pairs` command.")
     return list(pairs.values())
-
-
-def json_lines(path: epath.Path) -> Iterator[Fields]:
-    """The objects of a JSON Lines file, each knowing its line."""
-    for number, line in enumerate(io.StringIO(files.read_text(path), newline=None), 1):
-        if line.strip():
-            yield Fields(files.parse_json(line.rstrip(), path, number), f"{path}, line {number}")
 
 
 def write_suite(path: str | os.PathLike[str], pairs: Iterable[Pair]) -> None:

@@ -36,7 +36,7 @@ def _read(path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
         case ".json":
             return _read_json(path, photos)
         case ".jsonl" | ".ndjson":
-            return tables.read_json_lines(path, photos)
+            return tables.read_objects(list(files.json_lines(path)), path, photos)
         case ".csv" | ".tsv" | ".txt":
             return tables.read_csv(path, photos)
         case ".p" | ".pkl" | ".pickle":

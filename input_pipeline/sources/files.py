@@ -1,36 +1,23 @@
 """Reading annotation files, within a size limit and with errors that name the file."""
 
+import io
 import json
-import os
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
+from input_pipeline import fetch
 from input_pipeline.errors import InputError
+from input_pipeline.sources.fields import Fields
 
 MAX_FILE_BYTES = 1_000_000_000  # COCO's largest instances file has about 470 MB.
-
-
-def read_bytes(path: epath.Path) -> bytes:
-    """The content of a file on disk or in a bucket."""
-    try:
-        with path.open("rb") as stream:
-            stream.seek(0, os.SEEK_END)  # Not stat(): see images.read_file.
-            if (length := stream.tell()) > MAX_FILE_BYTES:
-                raise InputError(
-                    f"{path} has {length:,} bytes; the limit is {MAX_FILE_BYTES:,}. "
-                    "Split it into several files."
-                )
-            stream.seek(0)
-            return stream.read()
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror or error}.") from error
 
 
 def read_text(path: epath.Path) -> str:
     """The content of a UTF-8 file, with or without a byte-order mark."""
     try:
-        return read_bytes(path).decode("utf-8-sig")
+        return fetch.read_bytes(path, MAX_FILE_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
@@ -42,6 +29,13 @@ def read_text(path: epath.Path) -> str:
 def read_json(path: epath.Path) -> Any:
     """The value that a JSON file holds."""
     return parse_json(read_text(path), path)
+
+
+def json_lines(path: epath.Path) -> Iterator[Fields]:
+    """The objects of a JSON Lines file, each knowing its line."""
+    for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
+        if line.strip():
+            yield Fields(parse_json(line.rstrip(), path, number), f"{path}, line {number}")
 
 
 def parse_json(text: str, path: epath.Path, first_line: int = 1) -> Any:

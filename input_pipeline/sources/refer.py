@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from etils import epath
 
-from input_pipeline import boxes, text
+from input_pipeline import boxes, fetch, text
 from input_pipeline.errors import InputError
 from input_pipeline.records import Record
 from input_pipeline.sources import files
@@ -31,7 +31,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def unpickle(path: epath.Path) -> Any:
     """The plain lists and dicts of a Python 2 or 3 pickle."""
-    stream = io.BytesIO(files.read_bytes(path))
+    stream = io.BytesIO(fetch.read_bytes(path, files.MAX_FILE_BYTES))
     try:
         return _PlainUnpickler(stream, encoding="utf-8", errors="replace").load()
     except Exception as error:  # A damaged pickle can raise nearly anything.

@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -30,39 +30,19 @@ _FORMULA_ERROR = re.compile(r"#(NAME\?|N/A|(REF|VALUE|ERROR|DIV/0)!)")
 
 def read_csv(path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
     """The records of a table whose cells are parted by commas, semicolons, tabs or bars."""
-    content = files.read_text(path)
-    delimiter, header_line, header = _find_header(content, path)
-    layout = columns.find(header, f"{path}, line {header_line}")
-    _report_unused(header, [layout], path)
-    width = max(index for index, name in enumerate(header) if name) + 1
-    rows = []
-    for line, cells in csv_rows(content, delimiter, path):
-        if line <= header_line or _repeats(header, cells):
-            continue
-        while len(cells) > width and not cells[-1]:
-            cells.pop()
-        if len(cells) != width:
-            raise InputError(
-                f"{path}, line {line}: the row has {len(cells)} cells but the header has {width}. "
-                f"Keep the empty cells of an empty box, and quote text that holds {delimiter!r}."
-            )
-        rows.append(Fields(dict(zip(header, cells, strict=False)), f"{path}, line {line}"))
+    delimiter, header, rows = csv_table(
+        path,
+        lambda cells: columns.is_header(cells) * (1 + columns.has_box(cells)),
+        "columns named image and query, such as 'image,query,x1,y1,x2,y2'",
+    )
+    layout = columns.find(header["names"], header.origin)
+    _report_unused(header["names"], [layout], path)
     box_cells = [row[name] for row in rows for name in layout.box]
     marks = numbers.decimal_marks(box_cells)
     # Semicolons come from places with a decimal comma, where 1.234 may be a thousand and more.
     if not marks and delimiter != ";" and not any("," in cell for cell in box_cells):
         marks = {"."}
     return (_record(row, layout, photos, marks) for row in rows)
-
-
-def read_json_lines(path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
-    """The records of a file with one JSON object per line."""
-    rows = [
-        Fields(files.parse_json(line.rstrip(), path, number), f"{path}, line {number}")
-        for number, line in enumerate(io.StringIO(files.read_text(path), newline=None), 1)
-        if line.strip()
-    ]
-    return read_objects(rows, path, photos)
 
 
 def read_objects(rows: Sequence[Fields], path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
@@ -84,7 +64,43 @@ def read_objects(rows: Sequence[Fields], path: epath.Path, photos: PhotoFinder) 
         yield _record(row, layout, photos, set())
 
 
-def csv_rows(content: str, delimiter: str, path: epath.Path) -> Iterator[tuple[int, list[str]]]:
+def csv_table(
+    path: epath.Path, rate: Callable[[list[str]], int], expected: str, is_ragged: bool = False
+) -> tuple[str, Fields, list[Fields]]:
+    """The delimiter, the header and the rows. Of the first lines, the header is rated highest.
+
+    In a ragged table, rows may stop early or fill columns that have no name.
+    """
+    content = files.read_text(path)
+    lines = list(itertools.islice(io.StringIO(content[:100_000], newline=None), _HEADER_ROWS))
+    candidates = [
+        (delimiter, number, [cell.strip() for cell in cells])
+        for number, line in enumerate(lines, 1)
+        for delimiter in _DELIMITERS
+        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    ]
+    delimiter, start, header = max(candidates, key=lambda c: rate(c[2]), default=(",", 0, []))
+    if not rate(header):
+        first = next((line.strip() for line in lines if line.strip()), "")
+        raise InputError(
+            f"{path}: expected a header with {expected}; the file starts with {first[:100]!r}."
+        )
+    width = max(index for index, name in enumerate(header) if name or is_ragged) + 1
+    rows = []
+    for line, cells in _csv_rows(content, delimiter, path):
+        if line <= start or _repeats(header, cells):
+            continue
+        if any(cells[width:]) or (len(cells) < width and not is_ragged):
+            raise InputError(
+                f"{path}, line {line}: the row has {len(cells)} cells but the header has {width}. "
+                f"Keep the empty cells, and quote text that holds {delimiter!r}."
+            )
+        values = itertools.zip_longest(header[:width], cells[:width], fillvalue="")
+        rows.append(Fields(dict(values), f"{path}, line {line}"))
+    return delimiter, Fields({"names": header}, f"{path}, line {start}"), rows
+
+
+def _csv_rows(content: str, delimiter: str, path: epath.Path) -> Iterator[tuple[int, list[str]]]:
     """The rows that aren't blank, each with the line that it starts on."""
     stream = io.StringIO(content, newline="")
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -99,25 +115,6 @@ def csv_rows(content: str, delimiter: str, path: epath.Path) -> Iterator[tuple[i
             f"{path}, line {line}: not valid CSV ({error}). Check that its quotes are closed, "
             "and doubled inside a quoted cell."
         ) from error
-
-
-def _find_header(content: str, path: epath.Path) -> tuple[str, int, list[str]]:
-    """The delimiter, and the line and cells of the header."""
-    lines = list(itertools.islice(io.StringIO(content[:100_000], newline=None), _HEADER_ROWS))
-    headers = [
-        (delimiter, number, [cell.strip() for cell in cells])
-        for number, line in enumerate(lines, 1)
-        for delimiter in _DELIMITERS
-        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-        if columns.is_header(cells)
-    ]
-    if not headers:
-        first = next((line.strip() for line in lines if line.strip()), "")
-        raise InputError(
-            f"{path}: expected a header with columns named image and query, such as "
-            f"'image,query,x1,y1,x2,y2'; the file starts with {first[:100]!r}."
-        )
-    return next((header for header in headers if columns.has_box(header[2])), headers[0])
 
 
 def _repeats(header: list[str], cells: list[str]) -> bool:

@@ -19,7 +19,7 @@ from crec_jax.diagnostics.suite import FACTORS, Pair, Side
 from crec_jax.reporting.table import Table
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.files import write_atomically
-from input_pipeline.sources import files, tables
+from input_pipeline.sources import tables
 from input_pipeline.sources.fields import Fields
 from input_pipeline.text import split_words
 
@@ -140,32 +140,13 @@ def _kappa(first: dict[str, bool], second: dict[str, bool]) -> float | None:
 
 def _rows(path: epath.Path) -> list[Fields]:
     """The rows below the header, which may stand under a title and have any usual delimiter."""
-    content = files.read_text(path)
-    delimiter, header_line, header = _header(content, path)
-    rows = []
-    for line, cells in tables.csv_rows(content, delimiter, path):
-        if line <= header_line or list(map(_column, cells)) == header:
-            continue
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{path}, line {line}: the row has {len(cells)} cells but the header has "
-                f"{len(header)}. Quote text that holds {delimiter!r}."
-            )
-        values = dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
-        rows.append(Fields(values, f"{path}, line {line}"))
-    return rows
-
-
-def _header(content: str, path: epath.Path) -> tuple[str, int, list[str]]:
-    for number, line in enumerate(io.StringIO(content[:100_000], newline=None), 1):
-        for delimiter in ",;\t|":
-            header = list(map(_column, line.split(delimiter)))
-            if all(header.count(name) == 1 for name in _NEEDED):
-                return delimiter, number, header
-    raise InputError(
-        f"{path}: expected a header with the columns {', '.join(_NEEDED)}, once each, as in the "
-        "sheet that --audit writes."
+    *_, rows = tables.csv_table(
+        path,
+        lambda cells: all(list(map(_column, cells)).count(name) == 1 for name in _NEEDED),
+        f"the columns {', '.join(_NEEDED)}, once each, as in the sheet that --audit writes",
+        is_ragged=True,
     )
+    return [Fields({_column(k): cell for k, cell in r.values.items()}, r.origin) for r in rows]
 
 
 def _column(cell: str) -> str:

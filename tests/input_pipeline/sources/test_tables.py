@@ -93,7 +93,7 @@ def test_column_names_give_the_convention(write, names, cells):
         (HEADER + "a.jpg,cat", "line 2: the row has 2 cells"),
         (HEADER + "a.jpg,cat, left,1,2,30,40", "line 2: the row has 7 cells"),
         (HEADER + "a.jpg,cat, left,,,,", "line 2.*four numbers"),
-        ("image,x1,y1,x2,y2,query,,\na.jpg,1,2,30,40,cat, left,", "line 2: the row has 7 cells"),
+        ("image,x1,y1,x2,y2,query,,\na.jpg,1,2,30,40,cat, left,", "line 2: the row has 8 cells"),
         (HEADER + 'a.jpg,"cat,1,2,30,40\nb.jpg,dog,,,,', "line 2: not valid CSV"),
         (HEADER + "a.jpg,,1,2,30,40", "line 2: query is ''"),
         (HEADER + ",cat,1,2,30,40", "line 2: image is ''"),

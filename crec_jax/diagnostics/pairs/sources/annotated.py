@@ -15,7 +15,7 @@ from PIL import Image
 from crec_jax.diagnostics import edited, suite
 from crec_jax.diagnostics.pairs import colors
 from crec_jax.diagnostics.pairs.findings import MIN_SHARE
-from crec_jax.diagnostics.pairs.pictures import Picture, Thing
+from crec_jax.diagnostics.pairs.pictures import Entity, Picture
 from crec_jax.diagnostics.pairs.pipeline import Drops
 from crec_jax.diagnostics.pairs.sources.checks import with_photos
 from crec_jax.generation import lexicon
@@ -68,7 +68,7 @@ def read_coco(path: epath.Path, images: str | None) -> list[Picture]:
         if photo is None or (photo.key == number and images):  # Under either of COCO's names.
             photo = finder.by_id(number)
         things = [
-            Thing(
+            Entity(
                 _name(item.category, origin),
                 item.box,
                 polygons=mask,
@@ -105,7 +105,7 @@ def make_scenes(split: str, count: int, seed: int) -> list[Picture]:
     pictures = []
     for index in range(count):
         scene = scenes.make_scene(f"scene-{seed}-{split}-{index}")
-        things = (Thing(t.shape, t.box, {"color": t.color, "fill": t.fill}) for t in scene.things)
+        things = (Entity(t.shape, t.box, {"color": t.color, "fill": t.fill}) for t in scene.things)
         pictures.append(Picture(scene, scene.size(), tuple(things), "scenes", is_complete=True))
     return pictures
 
@@ -138,7 +138,7 @@ def _measured(picture: Picture) -> Picture:
     return dataclasses.replace(picture, things=things)
 
 
-def _with_color(thing: Thing, picture: Picture, image: Image.Image, has_color: bool) -> Thing:
+def _with_color(thing: Entity, picture: Picture, image: Image.Image, has_color: bool) -> Entity:
     is_askable = len(picture.find(thing.name)) == 1 and picture.share(thing) >= MIN_SHARE
     if not is_askable or thing.name in _MANY_COLORED or _is_covered(thing, picture):
         return dataclasses.replace(thing, polygons=())
@@ -149,7 +149,7 @@ def _with_color(thing: Thing, picture: Picture, image: Image.Image, has_color: b
     return dataclasses.replace(thing, looks={"color": found[0]}, color_share=found[1])
 
 
-def _is_covered(thing: Thing, picture: Picture) -> bool:
+def _is_covered(thing: Entity, picture: Picture) -> bool:
     """Whether smaller things lie on it, and would be measured or painted with it."""
     others = [other for other in picture.things if picture.share(other) < picture.share(thing)]
     own, theirs = (
@@ -159,7 +159,7 @@ def _is_covered(thing: Thing, picture: Picture) -> bool:
     return bool(np.count_nonzero(own & theirs) > _MAX_COVERED * np.count_nonzero(own))
 
 
-def _outline(thing: Thing) -> tuple[edited.Polygon, ...]:
+def _outline(thing: Entity) -> tuple[edited.Polygon, ...]:
     left, top, right, bottom = thing.box
     return thing.polygons or ((left, top, right, top, right, bottom, left, bottom),)
 
@@ -169,7 +169,7 @@ def _area(polygon: edited.Polygon) -> float:
     return abs(sum(x[i - 1] * y[i] - x[i] * y[i - 1] for i in range(len(x)))) / 2
 
 
-def _gqa_thing(row: Fields, ids: list[str]) -> Thing:
+def _gqa_thing(row: Fields, ids: list[str]) -> Entity:
     attributes = [
         str(word).lower() for word in (row.items("attributes") if "attributes" in row else [])
     ]
@@ -185,7 +185,7 @@ def _gqa_thing(row: Fields, ids: list[str]) -> Thing:
             raise relation.wrong("object", "the id of one of the photo's objects")
         if name := _GQA_RELATIONS.get(relation.text("name")):
             relations.append((name, ids.index(str(relation["object"]))))
-    return Thing(
+    return Entity(
         name=_name(row.text("name"), row.origin),
         box=boxes.from_xywh([row.integer(name, range(-(2**31), 2**31)) for name in "xywh"]),
         looks={kind: values.pop() for kind, values in found.items() if len(values) == 1},
@@ -197,7 +197,7 @@ def _name(written: str, origin: str) -> str:
     return " ".join(text.parse_query(written, f"{origin}, an object's name"))
 
 
-def _clipped(things: list[Thing], size: boxes.Size) -> tuple[Thing, ...]:
+def _clipped(things: list[Entity], size: boxes.Size) -> tuple[Entity, ...]:
     """A box without area stays in the list: it is too small to ask about, but it still counts."""
     limits = np.tile(size, 2)
     return tuple(

@@ -36,7 +36,6 @@ _TYPE_FACTORS = {
     AttributeType.ABSOLUTE_LOCATION: "relation",
     AttributeType.RELATION: "relation",
 }
-_NEGATIONS = re.compile(r"no|not|none|never|without|neither|nor|(is|are|does|do)nt")
 _QUANTIFIERS = re.compile(
     r"\d+|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|"
     r"single|some|several|many|few|fewer|more|less|all|both|each|every"
@@ -124,7 +123,7 @@ def read_sugarcrepe(path: epath.Path, images: str | None, drops: Drops) -> Itera
 def read_winoground(path: epath.Path, images: str | None, drops: Drops) -> Iterator[Pair]:
     """examples.jsonl. Two captions and two photos give two pairs of each mode."""
     finder = PhotoFinder(path, images)
-    for row in suite.json_lines(path):
+    for row in files.json_lines(path):
         texts = _caption(row, "caption_0"), _caption(row, "caption_1")
         names = row.text("image_0"), row.text("image_1")
         photos = [finder.by_path(n if "." in n else f"{n}.png", row.origin) for n in names]
@@ -146,7 +145,7 @@ def read_nlvr2(path: epath.Path, images: str | None, drops: Drops) -> Iterator[P
     groups: dict[tuple[str, str], dict[str, list[Photo]]] = collections.defaultdict(
         lambda: {"true": [], "false": []}
     )
-    for row in suite.json_lines(path):
+    for row in files.json_lines(path):
         parts = re.fullmatch(r"((\w+-\d+)-\d+)-\d+", row.text("identifier"))
         if not parts:
             raise row.wrong("identifier", "split-set-pair-sentence, such as dev-850-0-0")
@@ -265,7 +264,7 @@ def _factors(words: Collection[str]) -> list[str]:
         for entry in filter(None, map(lexicon.lookup, words))
         if entry.group.name != "possession"
     }
-    found |= {"negation" for word in words if _NEGATIONS.fullmatch(word)}
+    found |= {"negation" for word in words if word in lexicon.NEGATIONS}
     found |= {"quantifier" for word in words if _QUANTIFIERS.fullmatch(word)}
     return [factor for factor in reversed(suite.FACTORS) if factor in found]
 
