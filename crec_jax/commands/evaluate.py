@@ -36,11 +36,11 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--output {output} is a file; expected a folder.")
     devices.join_cluster(args)
     devices.cache_compiles()
-    from crec_jax.evaluation import splits, study
+    from crec_jax.evaluation import study
     from crec_jax.inference.workdir import Workdir
 
     model, workdir = model_flags.load(args), Workdir.named(args.workdir)
-    chosen = splits.choose_splits(model.config, args.annotations, args.images, args.split)
+    chosen = study.choose_splits(model.config, args.annotations, args.images, args.split)
     seen = workdir.read_training_photos()
     study.study(
         model, workdir.path.name if args.workdir else "the shipped model", chosen, seen, output

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from crec_jax.evaluation.answered import Answered
-from crec_jax.evaluation.scores import Decisions
+from crec_jax.evaluation.metrics import Answered, Decisions
 from crec_jax.reporting import text_only
 
 THRESHOLDS = (0.01, 0.1, 0.5)  # The paper's. Fitting one on the split would flatter it.
@@ -16,13 +15,12 @@ def baselines(split: Answered) -> dict[str, Decisions]:
     guess = rng.integers([len(row.query) for row in records])
     is_guessed = guess == np.array([row.attribute_index for row in records])
     methods = {"random": Decisions(coin, coin >= 0.5, is_named=is_guessed)}
-    confidence = split.predictions.confidence
     for threshold in THRESHOLDS:
         methods[f"confidence_{threshold}"] = Decisions(
-            confidence, confidence >= threshold, split.outcomes.is_boxed
+            split.confidence, split.confidence >= threshold, split.decisions.iou
         )
     if (risk := text_only.cross_validate(records)) is not None:
         methods["text_only"] = Decisions(1 - risk, risk <= 0.5)
     if split.shuffled:
-        methods["shuffled_photos"] = Decisions.of(split.shuffled)
+        methods["shuffled_photos"] = split.shuffled.decisions
     return methods

@@ -1,26 +1,50 @@
-"""Evaluates a trained model on splits of records."""
+"""Asks a trained model every row of a split. Every host calls these with the same records."""
 
-import json
+import concurrent.futures
+import dataclasses
+import functools
+import itertools
 import logging
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import jax
+import numpy as np
+import tqdm
 from etils import epath
+from jax.experimental import multihost_utils
 
 from crec_jax import drawing
 from crec_jax.evaluation import summary
-from crec_jax.evaluation.answered import Answered, answer_split
-from crec_jax.evaluation.metrics import accuracies
-from crec_jax.evaluation.samples import draw_samples
-from crec_jax.evaluation.scores import Decisions, Scorer, Scores, with_edited_word
+from crec_jax.evaluation.metrics import (
+    Accuracies,
+    Answered,
+    Decisions,
+    Scores,
+    edited_word,
+    true_rows,
+)
+from crec_jax.inference.calibration import Calibration
+from crec_jax.inference.featureless import is_featureless
+from crec_jax.inference.reading import Reading, read_queries
 from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import TrainedModel
-from input_pipeline.files import write_atomically
-from input_pipeline.records import Record
+from crec_jax.weights import Weights
+from input_pipeline import boxes
+from input_pipeline.records import Photo, Record, by_photo
 
 logger = logging.getLogger(__name__)
 
 Results = dict[str, Scores]
+T = TypeVar("T")
+
+_BATCH = 256  # Readings that are held at once. Each may list hundreds of candidates.
+_SAMPLE_PHOTOS = 8
+_SAMPLES_TITLE = (
+    "Under each photo: a true query, whose right box is dashed, then a counterfactual, "
+    "which should be not found."
+)
 
 
 def evaluate(
@@ -30,13 +54,13 @@ def evaluate(
     *,
     runner: Runner | None = None,
 ) -> Results:
-    """The quick evaluation that ends a run, without baselines. Every host calls this.
+    """The quick evaluation that ends a run, without baselines.
 
     Host 0 prints a table for each split, and writes `results.json` and `samples.png` to `output`.
     """
     runner = runner or default_runner(model)
     answered = {name: answer_split(model, runner, rows, False) for name, rows in splits.items()}
-    results = {name: score_split(split) for name, split in answered.items()}
+    results = {name: split.scores() for name, split in answered.items()}
     if jax.process_index() > 0:
         return results
     for name, scores in results.items():
@@ -44,9 +68,9 @@ def evaluate(
     if not splits:
         logger.warning("The data has no split but the training one, so nothing was evaluated.")
     if output:
-        write_results(results, output)
+        summary.write_results(results, output)
         if splits:
-            drawing.save_picture(draw_samples(answered.values()), output / "samples.png")
+            _draw_samples(answered.values(), output / "samples.png")
             logger.info("Wrote results.json and samples.png in %s.", output)
     return results
 
@@ -57,21 +81,135 @@ def default_runner(model: TrainedModel) -> Runner:
     return Runner(model.family, sizes.photos_per_device, sizes.queries_per_device)
 
 
-def score_split(split: Answered, baselines: Mapping[str, Decisions] | None = None) -> Scores:
-    """A split's entry in `results.json`."""
-    scorer, own = Scorer(split.records), Decisions.of(split)
-    told = scorer.has_edited_word
-    scores = scorer.score(own) | accuracies(split.outcomes)
-    scores["photos"] = len({row.photo for row in split.records})
-    scores["edited_word_given"] = (
-        scorer.score(with_edited_word(split), told) if told.any() else None
+def answer_split(
+    model: TrainedModel, runner: Runner, records: Sequence[Record], shuffle: bool
+) -> Answered:
+    """Shuffling needs two photos, and adds no encoder pass."""
+    photos = list(by_photo(records))
+    mine = _my_share(range(len(photos)))
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        looks = gather_rows(dict(zip(mine, pool.map(_look, _my_share(photos)), strict=True)))
+    sizes, is_blank = (dict(zip(photos, x, strict=True)) for x in zip(*looks, strict=True))
+    moved = []
+    if shuffle and len(photos) > 1:
+        ring = [photos[index] for index in np.random.default_rng(0).permutation(len(photos))]
+        other = dict(zip(ring, ring[1:] + ring[:1], strict=True))
+        moved = [_moved(row, other[row.photo], sizes) for row in records]
+    rows = [*records, *moved]
+    batches = (
+        {row: x.blanked() if is_blank[rows[row].photo] else x for row, x in batch.items()}
+        for batch in read_batches(runner, model.weights, rows, model.config.data.workers)
     )
-    scores["by_attribute"] = scorer.by_attribute(own)
-    if baselines:
-        scores["baselines"] = {name: scorer.score(method) for name, method in baselines.items()}
-    return scores
+    return collect(records, batches, model.calibration, moved)
 
 
-def write_results(results: Results, output: epath.Path) -> None:
-    """Writes `results.json`."""
-    write_atomically(output / "results.json", json.dumps(results, indent=2) + "\n")
+def read_batches(
+    runner: Runner, weights: Weights, records: Sequence[Record], workers: int
+) -> Iterator[dict[int, Reading]]:
+    """The readings of this host's share of the photos, by their row."""
+    rows: dict[Photo, list[int]] = {}
+    for row, record in enumerate(records):
+        rows.setdefault(record.photo, []).append(row)
+    mine = _my_share(list(rows))
+    order = [row for photo in mine for row in rows[photo]]
+    requests = [(photo, [" ".join(records[row].query) for row in rows[photo]]) for photo in mine]
+    readings = read_queries(runner, runner.place(weights), requests, workers)
+    is_quiet = jax.process_index() > 0 or None  # None: quiet unless on a terminal.
+    shown = tqdm.tqdm(readings, "evaluate", len(order), False, unit="query", disable=is_quiet)
+    numbered = zip(order, shown, strict=True)
+    while batch := dict(itertools.islice(numbered, _BATCH)):
+        yield batch
+
+
+def collect(
+    records: Sequence[Record],
+    batches: Iterable[Mapping[int, Reading]],
+    calibration: Calibration,
+    moved: Sequence[Record] = (),
+) -> Answered:
+    """Judges this host's batches, and joins all hosts'. The rows of `moved` follow the records'."""
+    rows, count = [*records, *moved], len(records)
+    accuracies, mine = Accuracies.zero(), {}
+    for batch in batches:
+        asked = [rows[row] for row in batch]
+        results = [reading.result(calibration) for reading in batch.values()]
+        is_own = np.array(list(batch)) < count
+        update = Accuracies.of(Decisions.of(asked, results), true_rows(asked), is_own)
+        accuracies = accuracies.merge(update)
+        for (row, reading), result in zip(batch.items(), results, strict=True):
+            mine[row] = (result, reading.confidence, _told_logit(reading, rows[row]))
+    accuracies = functools.reduce(Accuracies.merge, _gather(accuracies))
+    answers = gather_rows(mine)
+
+    def part(records: Sequence[Record], rows: slice) -> Answered:
+        results, *numbers = zip(*answers[rows], strict=True)
+        confidence, told_logit = np.array(numbers)
+        return Answered(records, results, confidence, told_logit)
+
+    shuffled = part(moved, slice(count, None)) if moved else None
+    own = part(records, slice(count))
+    return dataclasses.replace(own, accuracies=accuracies, shuffled=shuffled)
+
+
+def gather_rows(mine: Mapping[int, T]) -> list[T]:
+    """Every host's values, in the order of their rows."""
+    rows = {row: value for share in _gather(mine) for row, value in share.items()}
+    return [rows[row] for row in range(len(rows))]
+
+
+def _gather(value: T) -> list[T]:
+    """Each host's value. Only the run's own processes take part, so their pickles are safe."""
+    if jax.process_count() == 1:
+        return [value]
+    data = np.frombuffer(pickle.dumps(value), np.uint8)
+    longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    # Each length compiles a program, so it is rounded up. pickle ignores the padding.
+    padded = np.pad(data, (0, 2 ** longest.bit_length() - len(data)))
+    return [pickle.loads(x.tobytes()) for x in multihost_utils.process_allgather(padded)]
+
+
+def _my_share(items: Sequence[T]) -> Sequence[T]:
+    return items[jax.process_index() :: jax.process_count()]
+
+
+def _look(photo: Photo) -> tuple[boxes.Size, bool]:
+    image = photo.load()
+    return image.size, is_featureless(image)
+
+
+def _moved(row: Record, photo: Photo, sizes: Mapping[Photo, boxes.Size]) -> Record:
+    """The row on another photo, with its box at the same relative place."""
+    scale = np.tile(np.divide(sizes[photo], sizes[row.photo]), 2)
+    box = boxes.from_corners((scale * row.box).tolist()) if row.box else None
+    return dataclasses.replace(row, photo=photo, box=box)
+
+
+def _told_logit(reading: Reading, row: Record) -> float:
+    """The edited word's logit; the untold one if that word wasn't read or the photo is blank."""
+    place = row.attribute_index
+    if place is None or reading.words[place : place + 1] != (edited_word(row),):
+        return reading.logit
+    logit = float(reading.word_logits[place])
+    return reading.logit if np.isnan(logit) or np.isinf(reading.logit) else logit
+
+
+def _draw_samples(splits: Iterable[Answered], path: epath.Path) -> None:
+    """The splits' first photos in turn, each with its first true query and first counterfactual.
+
+    They are not picked by how the model did.
+    """
+
+    def first_rows(split: Answered) -> list[tuple[Answered, list[int]]]:
+        first: dict[Photo, dict[bool, int]] = {}
+        for index, record in enumerate(split.records):
+            first.setdefault(record.photo, {}).setdefault(record.is_counterfactual, index)
+        return [(split, [rows[label] for label in sorted(rows)]) for rows in first.values()]
+
+    turns = itertools.chain(*itertools.zip_longest(*map(first_rows, splits)))
+    panels = []
+    for split, rows in itertools.islice(filter(None, turns), _SAMPLE_PHOTOS):
+        records = [split.records[row] for row in rows]
+        targets = [record.box for record in records if record.box]
+        results = [split.results[row] for row in rows]
+        panels.append(drawing.draw_results(records[0].photo.load(), results, 320, targets))
+    drawing.save_picture(drawing.contact_sheet(panels, _SAMPLES_TITLE), path)

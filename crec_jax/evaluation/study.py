@@ -1,23 +1,23 @@
-"""The full evaluation: baselines, every row's prediction, and the report."""
+"""The `evaluate` command on a trained model: which rows, and what to warn of."""
 
-import dataclasses
-import json
-import logging
+import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import jax
 from etils import epath
+from ml_collections import ConfigDict
 
-from crec_jax.evaluation import report, summary
-from crec_jax.evaluation.answered import Answered, answer_split
-from crec_jax.evaluation.baselines import baselines
-from crec_jax.evaluation.caveats import caveats
-from crec_jax.evaluation.run import default_runner, score_split, write_results
+from crec_jax.data import read_records
+from crec_jax.evaluation.metrics import Answered
+from crec_jax.evaluation.report import publish
+from crec_jax.evaluation.run import answer_split, default_runner
+from crec_jax.inference.calibration import Calibration
 from crec_jax.inference.workdir import TrainedModel
-from input_pipeline.files import write_atomically
+from input_pipeline.dataset import by_split, check_photos, portable_key
+from input_pipeline.errors import InputError, some_of
 from input_pipeline.records import Record
 
-logger = logging.getLogger(__name__)
+_MANY_UNKNOWN = 0.1  # More than rare words and typos explain.
 
 
 def study(
@@ -28,43 +28,74 @@ def study(
     output: epath.Path | None,
 ) -> None:
     """Every host calls this. Host 0 prints the tables, and writes the three files to `output`."""
-    is_writer = jax.process_index() == 0
+    is_writer, config = jax.process_index() == 0, model.config
     if output and is_writer:  # Fails now rather than after the work.
         output.mkdir(parents=True, exist_ok=True)
     runner = default_runner(model)
     answered = {key: answer_split(model, runner, rows, True) for key, rows in splits.items()}
     if not is_writer:
         return
-    sections = []
-    for key, split in answered.items():
-        others, warnings = baselines(split), list(caveats(split, model.config, training_photos))
-        scores = score_split(split, others) | {"warnings": warnings}
-        for table in summary.tables(key, scores, intervals=False):
-            print(table.text(), end="\n\n", flush=True)
-        for warning in warnings:
-            logger.warning("Warning for %s: %s", key, warning)
-        sections.append(report.Section(key, split, others, scores))
-    if not output:
-        logger.info("Give --output DIR for results.json, predictions.jsonl and report.html.")
-        return
-    write_results({section.name: section.scores for section in sections}, output)
-    lines = (line for key, split in answered.items() for line in _prediction_lines(key, split))
-    write_atomically(output / "predictions.jsonl", "".join(lines))
-    write_atomically(output / "report.html", report.render(model, name, sections))
-    logger.info("Wrote results.json, predictions.jsonl and report.html in %s.", output)
+    about = f"The {config.preset or 'default'} preset at step {model.step:,}. Its probabilities "
+    if model.calibration == Calibration():
+        about += "are not calibrated: no pairs were held out of its training."
+    else:
+        about += "were calibrated on photos held out of training."
+    warnings = {key: list(_caveats(x, config, training_photos)) for key, x in answered.items()}
+    publish(name, about, answered, warnings, output)
 
 
-def _prediction_lines(name: str, split: Answered) -> Iterator[str]:
-    for index, (row, result) in enumerate(zip(split.records, split.results, strict=True)):
-        line = {
-            "split": name,
-            "photo": row.photo.key,
-            **dataclasses.asdict(result),
-            "confidence": float(split.predictions.confidence[index]),
-            "is_counterfactual": row.is_counterfactual,
-            "true_box": row.box,
-            "iou": float(split.iou[index]) if row.box else None,
-            "edited_word": None if row.attribute_index is None else row.query[row.attribute_index],
-            "attribute_type": row.attribute_type and row.attribute_type.name.lower(),
-        }
-        yield json.dumps(line) + "\n"
+def choose_splits(
+    config: ConfigDict, annotations: Sequence[str], images: str | None, names: Sequence[str]
+) -> dict[str, list[Record]]:
+    """The named splits; else all but the training one, or that one if there is no other."""
+    source = copy.deepcopy(config)
+    if annotations:  # The workdir's folder of photos belongs to its own annotations.
+        source.data.update(annotations=tuple(annotations), images="")
+    source.data.images = images or source.data.images
+    is_scenes = source.scenes.train and not source.data.annotations
+    if is_scenes and (unknown := set(names) - {"train", "val"}):
+        raise InputError(
+            f"No split {some_of(sorted(unknown))} without --annotations: the built-in scenes "
+            "have train and val."
+        )
+    try:
+        found = by_split(read_records(source, names or ["val"]))
+    except InputError as error:
+        if annotations or not source.data.annotations:
+            raise
+        raise InputError(
+            f"{error}\nThat is the data this model was trained with. Name other data, or its "
+            "new place, with --annotations and --images."
+        ) from error
+    others = [name for name in found if name != config.data.train_split]
+    names = list(dict.fromkeys(names or others or found))
+    if missing := [name for name in names if name not in found]:
+        raise InputError(f"The data has no split {some_of(missing)}, only: {some_of(found, 10)}.")
+    if not names:
+        raise InputError("There are no rows to evaluate: config.scenes.val is 0.")
+    for name in names:
+        check_photos(found[name], jax.process_index(), jax.process_count())
+    return {name: found[name] for name in names}
+
+
+def _caveats(
+    split: Answered, config: ConfigDict, training_photos: Collection[str] | None
+) -> Iterator[str]:
+    """`training_photos` is None for a workdir that doesn't list them."""
+    records, limit = split.records, config.data.max_words
+    photos = {row.photo for row in records}
+    if training_photos is None:
+        if records[0].split == config.data.train_split:
+            yield "This is the training split. If the model was trained on it, it is flattered."
+    elif seen := sum(portable_key(photo) in training_photos for photo in photos):
+        yield (
+            f"{seen:,} of the {len(photos):,} photos were used in training, going by their id or "
+            "file name. These scores flatter the model."
+        )
+    if cut := sum(len(row.query) > limit for row in records):
+        yield f"{cut:,} of the queries were cut to the {limit} words that the model reads."
+    words = sum(min(len(row.query), limit) for row in records)
+    beyond = sum(len(row.query) for row in records) - words
+    unknown = sum(len(result.unchecked) for result in split.results) - beyond
+    if (share := unknown / words) > _MANY_UNKNOWN:
+        yield f"{share:.0%} of the words are unknown to the model, and so are not checked."

@@ -1,10 +1,14 @@
-"""A split's figures as tables, for the terminal and the report alike."""
+"""A split's figures as tables, for the terminal and the report alike, and as a file."""
 
+import json
 from collections.abc import Mapping
 
-from crec_jax.evaluation.scores import Scores
+from etils import epath
+
+from crec_jax.evaluation.metrics import Scores
 from crec_jax.reporting.bootstrap import Estimate
 from crec_jax.reporting.table import Table
+from input_pipeline.files import write_atomically
 
 METRICS = {
     "acc_box": "Acc-Box",
@@ -18,6 +22,11 @@ METRICS = {
     "word_accuracy": "Right word named",
 }
 _COMPARED = ("acc_box", "acc_cls", "acc_cf", "auroc", "pair_accuracy", "word_accuracy")
+
+
+def write_results(results: Mapping[str, Scores], output: epath.Path) -> None:
+    """Writes `results.json`."""
+    write_atomically(output / "results.json", json.dumps(results, indent=2) + "\n")
 
 
 def label(key: str) -> str:

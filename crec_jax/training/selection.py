@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from crec_jax.evaluation.metrics import accuracies, outcomes
-from crec_jax.evaluation.predictions import predict_records
-from crec_jax.inference.calibration import Calibration
+from crec_jax.evaluation.run import collect, gather_rows, read_batches
+from crec_jax.inference.reading import calibrate
 from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import Run
 from crec_jax.training.state import TrainState
@@ -24,12 +21,13 @@ def judge(run: Run, runner: Runner, holdout: Sequence[Record], state: TrainState
     knows_pairs = step > run.stage_steps[0] and run.config.train.counterfactuals
     calibration, scores, score = run.calibration, {}, 0.0
     if holdout:
-        predictions = predict_records(runner, state.averaged_weights(), holdout, workers)
-        labels = np.array([row.is_counterfactual for row in holdout])
-        if knows_pairs and 0 < labels.sum() < len(labels):
-            calibration = Calibration.fit(predictions.logit, labels)
-        found = accuracies(outcomes(holdout, predictions, calibration))
-        scores = {name: value for name, value in found.items() if value is not None}
-        score = scores.get("acc_cf" if knows_pairs and labels.any() else "acc_box", 0.0)
+        batches = list(read_batches(runner, state.averaged_weights(), holdout, workers))
+        readings = gather_rows({row: x for batch in batches for row, x in batch.items()})
+        calibration = calibrate(readings, holdout, calibration, bool(knows_pairs))
+        accuracies = collect(holdout, batches, calibration).accuracies
+        assert accuracies is not None
+        scores = accuracies.figures()
+        has_pairs = any(row.is_counterfactual for row in holdout)
+        score = scores.get("acc_cf" if knows_pairs and has_pairs else "acc_box", 0.0)
     rank = [int(knows_pairs), score, step]
     return {"rank": rank, "calibration": calibration._asdict(), "holdout": scores}

@@ -10,8 +10,7 @@ from etils.epath import backend, gpath
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from crec_jax.evaluation.answered import answer_split
-from crec_jax.evaluation.run import default_runner
+from crec_jax.evaluation.run import answer_split, default_runner
 from crec_jax.inference.workdir import TrainedModel
 from crec_jax.main import main
 from crec_jax.predict import Predictor

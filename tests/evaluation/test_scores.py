@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crec_jax.evaluation.answered import Answered
 from crec_jax.evaluation.baselines import baselines
-from crec_jax.evaluation.predictions import Predictions
-from crec_jax.evaluation.run import score_split
+from crec_jax.evaluation.run import collect
 from crec_jax.evaluation.summary import METRICS
 from crec_jax.inference.calibration import Calibration
+from crec_jax.inference.reading import Reading
 from input_pipeline.records import AttributeType, Record
 from input_pipeline.sources.scenes import Scene
 
@@ -52,11 +51,15 @@ ANSWERS = [
 ]
 
 
-def answered(rows=range(10), calibration=None):
-    columns = map(np.array, zip(*(ANSWERS[row] for row in rows), strict=True))
-    box, confidence, logit, word_logits = (x.astype(np.float32) for x in columns)
-    predictions = Predictions(box, confidence, logit, word_logits, np.ones((len(box), 2), bool))
-    return Answered([RECORDS[row] for row in rows], predictions, calibration or Calibration())
+def reading(record, box, confidence, logit, word_logits):
+    logits = np.append(word_logits, [np.nan] * (len(record.query) - 2))
+    return Reading(" ".join(record.query), record.query, box, confidence, logit, logits)
+
+
+def answered(rows=range(10), calibration=None, records=RECORDS, batch=3):
+    readings = list(enumerate(reading(records[row], *ANSWERS[row]) for row in rows))
+    batches = [dict(readings[start : start + batch]) for start in range(0, len(rows), batch)]
+    return collect([records[row] for row in rows], batches[::-1], calibration or Calibration())
 
 
 def figures(scores):
@@ -76,60 +79,60 @@ EXPECTED = {
 }
 
 
-@settings(max_examples=4)
-@given(st.permutations(range(10)))
-def test_the_headline_figures_in_any_order_of_rows(order):
-    scores = score_split(answered(order))
+@settings(max_examples=10)
+@given(st.permutations(range(10)), st.integers(1, 10))
+def test_the_headline_figures_in_any_order_and_batches_of_rows(order, batch):
+    split = answered(order, batch=batch)
+    assert split.accuracies.compute() == {"acc_box": 80, "acc_cls": 80, "acc_cf": 70}
+    scores = split.scores()
     assert figures(scores) == pytest.approx(EXPECTED)
     assert (scores["count"], scores["photos"]) == (10, 4)
     assert [scores["counts"][name] for name in METRICS] == [5, 10, 10, 10, 4, 4, 5, 5, 3]
 
 
 def test_the_papers_protocol_reads_the_edited_word_of_pairs_alone():
-    told = score_split(answered())["edited_word_given"]
+    told = answered().scores()["edited_word_given"]
     assert (told["count"], told["acc_cls"], told["acc_cf"]) == (8, 87.5, 75)
 
 
 def test_an_edited_word_that_was_cut_off_leaves_the_untold_answer():
-    split = answered()
-    records = [*split.records]
+    records = [*RECORDS]
     records[4] = dataclasses.replace(records[4], query=("a", "b", "c"), attribute_index=2)
-    told = score_split(dataclasses.replace(split, records=records))["edited_word_given"]
+    told = answered(records=records).scores()["edited_word_given"]
     assert told["acc_cls"] == 75
 
 
 def test_the_headline_does_not_depend_on_which_word_was_edited():
-    split = answered()
-    records = [dataclasses.replace(row, attribute_index=1) for row in split.records]
-    scores = score_split(dataclasses.replace(split, records=records))
+    records = [dataclasses.replace(row, attribute_index=1) for row in RECORDS]
+    scores = answered(records=records).scores()
     assert figures(scores) == pytest.approx(EXPECTED | {"word_accuracy": 0})
 
 
 def test_figures_by_attribute_type():
-    by_type = score_split(answered())["by_attribute"]
+    by_type = answered().scores()["by_attribute"]
     found = {key: (x["count"], x["acc_box"], x["word_accuracy"]) for key, x in by_type.items()}
     assert found == {"color": (4, 100, 100), "head_noun": (4, 50, 0)}
 
 
 def test_the_stored_calibration_sets_the_threshold():
-    scores = score_split(answered(calibration=Calibration(1, -2.5)))
+    scores = answered(calibration=Calibration(1, -2.5)).scores()
     assert (scores["target_accuracy"], scores["no_target_accuracy"]) == (100, 60)
 
 
 def test_confidence_baselines_use_the_papers_thresholds():
     split = answered()
-    scores = score_split(split, baselines(split))["baselines"]
+    scores = split.scores(baselines(split))["baselines"]
     assert [scores[f"confidence_{x}"]["acc_cls"] for x in (0.01, 0.1, 0.5)] == [60, 80, 70]
     assert scores["text_only"]["acc_box"] is scores["random"]["acc_box"] is None
 
 
 def test_a_split_without_counterfactuals():
-    scores = score_split(answered([0, 2, 4, 8]))
+    scores = answered([0, 2, 4, 8]).scores()
     known = {name: value for name, value in figures(scores).items() if value is not None}
     assert known == {"acc_box": 75, "acc_cls": 75, "acc_cf": 50, "target_accuracy": 75}
 
 
 def test_a_split_without_true_queries():
-    scores = score_split(answered([1, 3, 7, 9]))
+    scores = answered([1, 3, 7, 9]).scores()
     known = {name: value for name, value in figures(scores).items() if value is not None}
     assert known == {"acc_cls": 75, "acc_cf": 75, "no_target_accuracy": 75, "word_accuracy": 50}
