@@ -12,7 +12,7 @@ from crec_jax import devices
 from crec_jax.diagnostics.models.flax_lvlm import FlaxLvlm
 from crec_jax.diagnostics.subjects import Subject, TextSubject
 from crec_jax.pretrained import smolvlm
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 from input_pipeline.errors import InputError
 from input_pipeline.files import is_remote
 
@@ -29,7 +29,7 @@ def load_subject(
             raise InputError(f"{name} is a workdir, which runs in Flax; leave out --backend.")
         return _load_workdir(name, dtype, max_tokens)
     if backend == "flax" or (backend == "auto" and config.get("model_type") == smolvlm.MODEL_TYPE):
-        model = smolvlm.SmolVlm(Checkpoint(_expanded(name)), devices.compute_dtype(dtype))
+        model = smolvlm.SmolVlm(HubModel(_expanded(name)), devices.compute_dtype(dtype))
         return TextSubject(FlaxLvlm(model), max_tokens), ()
     if importlib.util.find_spec("torch") is None:
         raise InputError(
@@ -52,7 +52,7 @@ def _load_workdir(name: str, dtype: str, max_tokens: int) -> tuple[Subject, Coll
     from crec_jax.lvlm.adapter import load_adapter
 
     base, adapter = load_adapter(name)
-    model = smolvlm.SmolVlm(Checkpoint(base), devices.compute_dtype(dtype))
+    model = smolvlm.SmolVlm(HubModel(base), devices.compute_dtype(dtype))
     return TextSubject(FlaxLvlm(model, adapter), max_tokens), seen
 
 

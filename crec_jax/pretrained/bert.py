@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from crec_jax.pretrained import transformer
-from crec_jax.pretrained.hub import Checkpoint, Params
+from crec_jax.pretrained.hub import HubModel, Params
 
 _LAYOUT = transformer.Layout(
     query="attention.self.query",
@@ -53,7 +53,7 @@ class Bert(nn.Module):
 class MaskedLanguageModel:
     """A pretrained BERT that takes sentences of any lengths and batches them."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: HubModel) -> None:
         checkpoint.expect("bert")
         config = checkpoint.config
         shape = dataclasses.replace(transformer.Shape.of(config), norm_first=False)
@@ -89,7 +89,7 @@ class MaskedLanguageModel:
         return min(power * 3 // 4 if length <= power * 3 // 4 else power, self.module.max_length)
 
 
-def _read_params(checkpoint: Checkpoint, shape: transformer.Shape) -> Params:
+def _read_params(checkpoint: HubModel, shape: transformer.Shape) -> Params:
     def embedding(name: str) -> np.ndarray:
         return checkpoint.tensor(f"bert.embeddings.{name}_embeddings.weight")
 

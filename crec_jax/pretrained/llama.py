@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
-from crec_jax.pretrained.hub import Checkpoint, Params
+from crec_jax.pretrained.hub import HubModel, Params
 from input_pipeline.errors import InputError
 
 # Changes the hidden states that enter one layer.
@@ -176,7 +176,7 @@ class Decoder:
 
 
 def read_decoder(
-    checkpoint: Checkpoint, config: Params, prefix: str, dtype: DTypeLike
+    checkpoint: HubModel, config: Params, prefix: str, dtype: DTypeLike
 ) -> tuple[Decoder, Params]:
     """The decoder stored below `prefix`. Its matrices multiply in `dtype` and sum in float32."""
     rope = config.get("rope_parameters") or config

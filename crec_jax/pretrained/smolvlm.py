@@ -19,7 +19,7 @@ from jaxtyping import Array, DTypeLike, Float, Int, UInt8
 from PIL import Image
 
 from crec_jax.pretrained import llama, transformer
-from crec_jax.pretrained.hub import Checkpoint, Params
+from crec_jax.pretrained.hub import HubModel, Params
 from crec_jax.storage import cache
 from input_pipeline.errors import InputError
 
@@ -64,7 +64,7 @@ class Vision(nn.Module):
 class SmolVlm:
     """The frozen model. Each image is one tile: transformers' `do_image_splitting=False`."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32) -> None:
+    def __init__(self, checkpoint: HubModel, dtype: DTypeLike = jnp.float32) -> None:
         """The matrices multiply in `dtype`; everything else is float32."""
         checkpoint.expect(MODEL_TYPE)
         self.checkpoint, self.dtype = checkpoint, jnp.dtype(dtype)
@@ -215,7 +215,7 @@ class SmolVlm:
         return transformer.with_kernels_in(self.dtype, {"params": params})
 
 
-def _image_settings(checkpoint: Checkpoint) -> Params:
+def _image_settings(checkpoint: HubModel) -> Params:
     """transformers 5 saves them inside the processor's file, and earlier releases on their own."""
     processor = json.loads(checkpoint.file("processor_config.json").read_bytes())
     return processor.get("image_processor") or json.loads(

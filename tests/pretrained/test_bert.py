@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from crec_jax.pretrained import bert
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 
 def test_batched_logits_match_transformers_on_the_real_weights(monkeypatch):
-    checkpoint = Checkpoint("google-bert/bert-base-uncased")
+    checkpoint = HubModel("google-bert/bert-base-uncased")
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
     reference = transformers.BertForMaskedLM.from_pretrained(checkpoint.folder).eval()
     # Padded rows, and a last batch that is half empty.

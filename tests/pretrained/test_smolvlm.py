@@ -8,7 +8,7 @@ import skimage.data
 import transformers
 from PIL import Image
 
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 from crec_jax.pretrained.smolvlm import Adapter, SmolVlm
 from input_pipeline.errors import InputError
 from tests import lvlm
@@ -29,7 +29,7 @@ def _own_cache(tmp_path_factory):
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smolvlm")
     reference, processor = lvlm.save(folder)
-    return SmolVlm(Checkpoint(str(folder))), reference, processor
+    return SmolVlm(HubModel(str(folder))), reference, processor
 
 
 def noise(seed, height=21, width=50):
@@ -104,12 +104,12 @@ def test_another_kind_of_decoder_is_refused(tiny, tmp_path):
     config = folder / "config.json"
     config.write_text(config.read_text().replace('"llama"', '"qwen2"'))
     with pytest.raises(InputError, match="--backend=torch"):
-        SmolVlm(Checkpoint(str(folder)))
+        SmolVlm(HubModel(str(folder)))
 
 
 @pytest.mark.slow
 def test_the_published_model_gives_transformers_answer_and_logits():
-    checkpoint = Checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
+    checkpoint = HubModel("HuggingFaceTB/SmolVLM-256M-Instruct")
     image, question = Image.fromarray(skimage.data.chelsea()), "Is the animal a dog?"
     reference = transformers.AutoModelForImageTextToText.from_pretrained(
         checkpoint.folder, dtype=torch.float32

@@ -16,7 +16,7 @@ from crec_jax import config, devices
 from crec_jax.diagnostics.pairs.findings import Unsettled
 from crec_jax.diagnostics.pairs.pictures import Picture
 from crec_jax.pretrained import owlvit
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 from input_pipeline import boxes
 
 FOUND = 0.1  # An annotated object needs a detection with this score.
@@ -52,7 +52,7 @@ class OwlVit:
     def __init__(self, names: list[str]) -> None:
         devices.cache_compiles()
         preset = config.load_config(f"{config.DEFAULT}:photos").photos
-        checkpoint = Checkpoint.named(preset.owlvit)
+        checkpoint = HubModel.named(preset.owlvit)
         self._side = preset.image_side
         detector, variables = owlvit.load_detector(checkpoint)
         self._encode = functools.partial(jax.jit(detector.apply), variables)
