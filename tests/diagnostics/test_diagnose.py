@@ -49,7 +49,7 @@ class Colorist:
     identity = "colorist"
 
     def __init__(self, patience=None):
-        self.calls, self._patience = 0, patience
+        self.calls, self.answers, self._patience = 0, 0, patience
 
     def _count(self):
         if self.calls == self._patience:
@@ -58,6 +58,7 @@ class Colorist:
 
     def answer(self, images, prompts, max_tokens):
         self._count()
+        self.answers += len(prompts)
         colors = [COLORS[np.mean(image, (0, 1)).argmax()] for image in images]
         return [
             "Yes, <i>it is." if prompt.startswith("Is") else f"The dog is {color}."
@@ -109,6 +110,14 @@ def test_an_interrupted_run_resumes_without_doing_anything_twice(suite, tmp_path
         diagnose(Colorist(patience), pairs, tmp_path / "out")
     assert diagnose(rest, pairs, tmp_path / "out") == expected
     assert rest.calls == whole.calls - patience
+
+
+def test_a_larger_sample_answers_only_its_new_questions(suite, tmp_path):
+    pairs, whole, grown = read_suite(suite), Colorist(), Colorist()
+    diagnose(whole, pairs, tmp_path / "whole", Settings(max_pairs=11))
+    for count in (3, 7, 11):
+        diagnose(grown, pairs, tmp_path / "out", Settings(max_pairs=count))
+    assert grown.answers == whole.answers
 
 
 def test_a_changed_photo_or_model_never_meets_old_answers(suite, tmp_path):
