@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import huggingface_hub
 import numpy as np
 import pytest
 import transformers
@@ -164,6 +165,30 @@ def test_damaged_weights_give_a_message(smolvlm, tmp_path, backend):
     weights.write_bytes(weights.read_bytes()[:5000])
     with pytest.raises(InputError, match=r"Can't (read|load) the model"):
         load(weights.parent, backend)
+
+
+@pytest.mark.parametrize("backend", ["flax", "torch"])
+def test_a_new_commit_on_the_hub_is_another_model(smolvlm, tmp_path, monkeypatch, backend):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "models--some--model"
+    (repository / "refs").mkdir(parents=True)
+    identities = []
+    for commit in ("a" * 40, "a" * 40, "b" * 40):
+        shutil.copytree(smolvlm[0], repository / "snapshots" / commit, dirs_exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+        identities.append(load("some/model", backend).identity)
+    assert identities[0] == identities[1] != identities[2]
+
+
+@pytest.mark.parametrize("backend", ["flax", "torch"])
+def test_a_folder_with_another_config_is_another_model(smolvlm, tmp_path, backend):
+    folder = shutil.copytree(smolvlm[0], tmp_path / "model")
+    before = load(folder, backend).identity
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["rms_norm_eps"] = 0.5
+    (folder / "config.json").write_text(json.dumps(config))
+    assert load(folder, backend).identity != before
 
 
 def test_a_model_that_writes_no_text_is_refused(tmp_path):

@@ -28,12 +28,13 @@ class FlaxLvlm:
 
     @functools.cached_property
     def identity(self) -> str:
-        """The weights' revision, their type, and the adapter's content."""
-        digest = hashlib.sha256(
-            b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self._adapter))
-        )
-        adapter = f" adapter {self._adapter.layer} {digest.hexdigest()}" if self._adapter else ""
-        return f"flax {self._model.checkpoint.revision} {self._model.dtype.name}{adapter}"
+        """The weights' revision and type, with the tokenizer, the configs and the adapter."""
+        source = self._model.checkpoint
+        parts = [path.read_bytes() for path in sorted(source.folder.glob("*.json"))]
+        parts += [np.asarray(x).tobytes() for x in jax.tree.leaves(self._adapter)]
+        digest = hashlib.sha256(b"".join(parts)).hexdigest()
+        layer = self._adapter and self._adapter.layer
+        return f"flax {source.revision} {self._model.dtype.name} {layer} {digest}"
 
     def answer(
         self, images: Sequence[Image.Image], prompts: Sequence[str], max_tokens: int

@@ -11,6 +11,7 @@ import pathlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 import torch
 import transformers
@@ -31,19 +32,17 @@ class TorchLvlm:
 
     def __init__(self, name: str, dtype: str = "auto") -> None:
         """`name` is a hub name or a folder. It runs on PyTorch's accelerator, if there is one."""
-        self._name = name
         self._device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         if dtype == "auto":
             dtype = "float32" if self._device == "cpu" else "bfloat16"
         self._dtype = getattr(torch, dtype)
         try:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            kind = _class_of(config)
-            self._processor = transformers.AutoProcessor.from_pretrained(
-                name, trust_remote_code=False
-            )
+            commit = None if pathlib.Path(name).is_dir() else _commit(name)
+            options = {"revision": commit, "trust_remote_code": False}
+            kind = _class_of(transformers.AutoConfig.from_pretrained(name, **options))
+            self._processor = transformers.AutoProcessor.from_pretrained(name, **options)
             model, found = kind.from_pretrained(
-                name, dtype=self._dtype, trust_remote_code=False, output_loading_info=True
+                name, dtype=self._dtype, output_loading_info=True, **options
             )
         except Exception as error:  # Its loaders raise a dozen kinds, and each means the same here.
             reason = str(error).strip().partition("\n")[0]
@@ -55,19 +54,7 @@ class TorchLvlm:
                 f"{name} lacks {len(missing)} weights, such as {missing[0]}; get it again."
             )
         self._model = model.to(self._device).eval().requires_grad_(False)
-
-    @functools.cached_property
-    def identity(self) -> str:
-        """The hub's commit, or the size and time of a folder's files."""
-        folder, revision = pathlib.Path(self._name), getattr(self._model.config, "_commit_hash", "")
-        if folder.is_dir():
-            files = [
-                (x.name, x.stat().st_size, x.stat().st_mtime_ns)
-                for x in folder.iterdir()
-                if x.is_file()
-            ]
-            revision = hashlib.sha256(repr(sorted(files)).encode()).hexdigest()
-        return f"torch {self._name} {revision} {self._dtype}"
+        self.identity = f"torch {name} {commit or _stamp(pathlib.Path(name))} {self._dtype}"
 
     def answer(
         self, images: Sequence[Image.Image], prompts: Sequence[str], max_tokens: int
@@ -170,6 +157,18 @@ class TorchLvlm:
         """The layer that gives the logits, which some models leave out of their output."""
         layers = [x for x in self._model.modules() if isinstance(x, torch.nn.Linear)]
         return max(layers, key=lambda layer: layer.out_features)
+
+
+def _commit(name: str) -> str:
+    """The commit that a hub name stands for now. The cache names its folders after them."""
+    return pathlib.Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
+
+
+def _stamp(folder: pathlib.Path) -> str:
+    """Changes with any of a folder's files, without reading gigabytes."""
+    files = [(x.name, x.stat()) for x in sorted(folder.iterdir()) if x.is_file()]
+    stamps = [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in files]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
 def _class_of(config: Any) -> Any:
