@@ -51,7 +51,7 @@ class OwlVit:
 
     def __init__(self, names: list[str]) -> None:
         devices.cache_compiles()
-        preset = config.load_config(f"{config.DEFAULT}:photos").photos
+        preset = config.load_packaged("photos").photos
         checkpoint = HubModel.named(preset.owlvit)
         self._side = preset.image_side
         detector, variables = owlvit.load_detector(checkpoint)

@@ -116,6 +116,20 @@ def test_pairs_on_what_the_detector_disputes_are_dropped(pictures):
         assert "the detector finds the bus with 0.50" in pair.evidence[-1]
 
 
+def test_the_detector_runs_no_config_file_of_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/crec.py").write_text("open('ran', 'w')")
+    monkeypatch.chdir(tmp_path)
+
+    def stop(source):
+        raise LookupError(source)
+
+    monkeypatch.setattr(detector.HubModel, "named", stop)
+    with pytest.raises(LookupError, match="owlvit"):
+        detector.OwlVit(["bus"])
+    assert not (tmp_path / "ran").exists()
+
+
 @pytest.mark.slow
 def test_the_presets_detector_on_a_real_photo(picture, tmp_path):
     from skimage import data
