@@ -4,8 +4,12 @@ import argparse
 import importlib
 import logging
 import os
+import re
+import signal
 import sys
+import threading
 import traceback
+import types
 from collections.abc import Sequence
 
 from crec_jax import __version__
@@ -13,6 +17,7 @@ from crec_jax.errors import InputError, Preempted
 
 PROGRAM = "python -m crec_jax.main"
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL: the launchers run the command again.
+EXIT_INTERRUPTED = 130
 
 # What each does, and an example.
 COMMANDS = {
@@ -77,26 +82,43 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_PREEMPTED
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return EXIT_INTERRUPTED
     return 0
 
 
 def _run(name: str, words: list[str]) -> None:
     if name not in COMMANDS:
         raise InputError(f"Unknown command {name!r}; choose from {', '.join(COMMANDS)}.")
+    from crec_jax.commands.outputs import check_outputs
+
     command = importlib.import_module(f"crec_jax.commands.{name}")
     parser = argparse.ArgumentParser(
         f"{PROGRAM} {name}",
-        "%(prog)s [FLAGS]",
-        command.__doc__,
+        description=command.__doc__,
         epilog=f"example: {PROGRAM} {name} {COMMANDS[name][1]}",
         allow_abbrev=False,
     )
     command.add_arguments(parser)
+    words = _respelled(words, re.findall(r"--[\w-]+", parser.format_usage()))
+    parser.usage = "%(prog)s [FLAGS]"
     overrides = _take_overrides(words) if parser.get_default("overrides") is not None else []
     args = parser.parse_args(words)
     args.overrides = overrides
+    check_outputs(name, args)
     command.run(args)
+
+
+def _respelled(words: list[str], flags: list[str]) -> list[str]:
+    """Hyphens and underscores are the same in a flag's name, and in a config key."""
+    declared = {flag.replace("_", "-"): flag for flag in flags}
+
+    def respell(name: str) -> str:
+        if name.startswith("--config."):
+            return "--" + name[2:].replace("-", "_")
+        return declared.get(name.replace("_", "-"), name) if name.startswith("--") else name
+
+    parts = (word.partition("=") for word in words)
+    return [respell(name) + equals + value for name, equals, value in parts]
 
 
 def _take_overrides(words: list[str]) -> list[str]:
@@ -135,9 +157,23 @@ def _log_to_stderr() -> None:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
+def _interrupt(number: int, frame: types.FrameType | None) -> None:
+    """Ctrl-C. Inside an import, libraries swallow the exception, or their extensions crash."""
+    callers = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
+    if "<frozen importlib._bootstrap>" in callers:
+        try:
+            os.write(2, b"Interrupted.\n")
+        finally:
+            os._exit(EXIT_INTERRUPTED)
+    raise KeyboardInterrupt
+
+
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
-    """After a failed save or load, each of TensorStore's pending writes or reads would add one."""
-    if str(event.exc_value) != "Event loop is closed":
+    """Python drops what is raised in a finalizer, or in JAX's callback for garbage collection."""
+    if event.exc_type is KeyboardInterrupt:  # So Ctrl-C is sent again, once that has returned.
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    # After a failed save or load, each of TensorStore's pending writes or reads would add one.
+    elif str(event.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(event)
 
 
@@ -153,6 +189,8 @@ def _exit(status: int) -> None:
 
 if __name__ == "__main__":
     sys.unraisablehook = _report_unraisable
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A background job has none.
+        signal.signal(signal.SIGINT, _interrupt)
     try:
         _exit(main())
     except Exception:

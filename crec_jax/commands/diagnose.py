@@ -74,13 +74,10 @@ def run(args: argparse.Namespace) -> None:
         )
     if not 0 <= settings.afc_lambda < math.inf:
         raise InputError(f"--afc_lambda is {args.afc_lambda}; expected a number from 0 up.")
-    for flag in ("model", "output"):
-        if not getattr(args, flag):  # An unset shell variable must not stand for this folder.
-            raise InputError(f"--{flag} is empty; give it a value.")
+    if not args.model:  # An unset shell variable must not stand for this folder.
+        raise InputError("--model is empty; give it a value.")
     output = epath.Path(args.output).expanduser()
-    if output.exists() and not output.is_dir():
-        raise InputError(f"--output {output} is a file; expected a folder.")
-    if (output / "config.json").exists():
+    if (output / "config.json").exists():  # New files there would make it another model.
         raise InputError(
             f"--output {output} holds a model, with files of its own; name another folder."
         )

@@ -184,16 +184,8 @@ def _check_flags(args: argparse.Namespace) -> None:
     ]
     if len(set(places)) < len(places):
         raise InputError("A file is given twice, which would count its pairs twice.")
-    if args.output:
-        output = epath.Path(args.output).expanduser()
-        if output.is_dir() or output.suffix.lower() != ".jsonl":
-            raise InputError(f"--output is {output}; expected a file name that ends in .jsonl.")
-        if absolute(args.output) in places:
-            raise InputError(
-                f"--output {output} is also an input and would be lost; choose another."
-            )
-    if args.audit:
-        audit.check_folder(epath.Path(args.audit))
+    if args.output and not args.output.lower().endswith(".jsonl"):
+        raise InputError(f"--output is {args.output}; expected a file name that ends in .jsonl.")
 
 
 def _positive(written: str) -> int:

@@ -42,14 +42,6 @@ class Verdict(NamedTuple):
     passes: bool  # Minimal, and rightly answered.
 
 
-def check_folder(folder: epath.Path) -> None:
-    """Refuses to write over a sheet, which may hold hours of someone's work."""
-    if (folder / SHEET).exists():
-        raise InputError(
-            f"{folder / SHEET} exists and may be filled in; give --audit a new folder."
-        )
-
-
 def write_sheet(folder: epath.Path, pairs: Sequence[Pair], size: int, seed: int) -> None:
     """Writes a random sample as a CSV file, with a picture of each pair."""
     content = io.StringIO()

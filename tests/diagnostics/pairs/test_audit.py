@@ -32,8 +32,6 @@ def test_the_sheet_goes_out_as_text_and_comes_back(scene_pairs, tmp_path, read):
     assert Image.open(tmp_path / rows["'007"]["picture"]).width > 900
     verdicts = read(content.replace(",,,", ",yes,no,"))
     assert verdicts == {pair.id: (pair.factor, False) for pair in pairs}
-    with pytest.raises(InputError, match="may be filled in"):
-        audit.check_folder(epath.Path(tmp_path))
 
 
 def test_pass_rate_and_kappa_match_a_case_worked_by_hand(tmp_path, capsys):
