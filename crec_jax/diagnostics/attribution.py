@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -80,7 +81,9 @@ def integrated_gradients(
     @functools.cache
     def at(alpha: float) -> tuple[np.ndarray, np.ndarray]:
         point = [x.baseline + alpha * step for x, step in zip(probe.layers, steps, strict=True)]
-        scores, gradients = (probe.evaluate_in_float32 or probe.evaluate)(point)
+        # Otherwise a TPU would round float32 operands to bfloat16, and a recent GPU to TF32.
+        with jax.default_matmul_precision("highest"):
+            scores, gradients = (probe.evaluate_in_float32 or probe.evaluate)(point)
         slopes = [np.einsum("snc,nc->sn", *both) for both in zip(gradients, steps, strict=True)]
         return np.asarray(scores, np.float64), np.concatenate(slopes, -1, dtype=np.float64)
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -76,3 +77,15 @@ def test_integrated_gradients_find_a_sharp_step_anywhere(place):
 def test_an_integral_that_runs_out_of_points_says_how_far_off_it_is():
     found = attribution.integrated_gradients(step_at(0.37), max_points=5)
     assert found.error[0] == pytest.approx(1, abs=0.01)
+
+
+def test_integrated_gradients_ask_an_accelerator_for_full_float32():
+    product, programs = jax.jit(lambda x: x @ x.T), []
+
+    def evaluate(values):
+        programs.append(product.trace(values[0]).lower(lowering_platforms=("tpu",)).as_text())
+        return np.zeros(2), [np.zeros((2, 1, 1))]
+
+    attribution.grad_cam(probe([[1]], evaluate))  # Traced first, at the default precision.
+    attribution.integrated_gradients(probe([[1]], evaluate))
+    assert ["HIGHEST" in program for program in programs] == [False] + [True] * 5

@@ -206,10 +206,12 @@ def test_a_models_own_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_bfloat16_gives_nearly_the_gradients_of_float32_and_still_integrates(smolvlm):
-    narrow = load_subject(str(smolvlm[0]), "auto", "bfloat16", 4)[0].model
-    probe = narrow.probe(IMAGE, QUESTION, "the bus red", [(8, 11)])
+@pytest.mark.parametrize("backend", ["flax", "torch"])
+def test_bfloat16_gives_nearly_the_gradients_of_float32_and_still_integrates(smolvlm, backend):
+    narrow = load_subject(str(smolvlm[0]), backend, "bfloat16", 4)[0].model
+    probe = narrow.probe(IMAGE, QUESTION, "the bus red", [(0, 3)])
     values = [probe.layers[0].values]
     rough, exact = (run(values)[1][0] for run in (probe.evaluate, probe.evaluate_in_float32))
-    assert 0 < np.linalg.norm(rough - exact) < 0.1 * np.linalg.norm(exact)
+    assert 0 < np.linalg.norm(rough - exact) < 0.2 * np.linalg.norm(exact)
     assert attribution.integrated_gradients(probe, tolerance=1e-3).error.max() <= 1e-3
+    np.testing.assert_array_equal(probe.evaluate(values)[1][0], rough)

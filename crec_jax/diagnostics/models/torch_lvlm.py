@@ -86,8 +86,9 @@ class TorchLvlm:
 
         def run(inputs: dict[str, Any], given: Any = None) -> tuple[Any, Any]:
             """The layer's output, or `given` in its place, and the answer's logits."""
+            kind = next(layer.parameters()).dtype
             with _tapped(layer, given) as features, _tapped(self._head) as logits:
-                self._model(**inputs)
+                self._model(**inputs | {"pixel_values": inputs["pixel_values"].to(kind)})
             return features[0][0].float(), logits[0][0, -len(said) :].float()
 
         grey = self._inputs(Image.new("RGB", image.size, GREY), prompt)["pixel_values"]
@@ -99,15 +100,19 @@ class TorchLvlm:
 
         def evaluate(values: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
             patches = torch.tensor(values[0], device=self._device, requires_grad=True)
-            logits = run(inputs, torch.cat([real[:extra], patches])[None].to(self._dtype))[1]
+            logits = run(inputs, torch.cat([real[:extra], patches])[None])[1]
             others = logits.scatter(1, said_ids.T, -torch.inf).logsumexp(-1)
             scores = groups @ (logits.gather(1, said_ids.T)[:, 0] - others)
             gradients = [torch.autograd.grad(x, patches, retain_graph=True)[0] for x in scores]
             return scores.detach().cpu().numpy(), [torch.stack(gradients).cpu().numpy()]
 
+        def evaluate_in_float32(values: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+            with _in_float32(self._model):
+                return evaluate(values)
+
         regions = grid_regions(self._seen_part(image.size), side, side)
         seen, baseline = (x[extra:].cpu().numpy() for x in (real, blank))
-        return Probe([Features(seen, baseline, regions)], evaluate)
+        return Probe([Features(seen, baseline, regions)], evaluate, evaluate_in_float32)
 
     def _inputs(self, image: Image.Image, prompt: str) -> dict[str, Any]:
         for token in self._processor.tokenizer.all_special_tokens:
@@ -184,6 +189,24 @@ def _class_of(config: Any) -> Any:
 
 
 @contextlib.contextmanager
+def _in_float32(model: Any) -> Iterator[None]:
+    """Widens the weights for a while. Narrowing them again is exact."""
+    kinds = [(weight, weight.dtype) for weight in model.parameters() if weight.is_floating_point()]
+    try:
+        for weight, _ in kinds:
+            weight.data = weight.data.float()
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            "Integrated gradients run in float32, which doesn't fit in this device's memory. "
+            "Run again with --ig_pairs=0; the answers so far are kept."
+        ) from error
+    finally:
+        for weight, kind in kinds:
+            weight.data = weight.data.to(kind)
+
+
+@contextlib.contextmanager
 def _tapped(module: Any, given: Any = None) -> Iterator[list[Any]]:
     """Collects a module's outputs, and passes on `given` instead if there is one."""
     outputs = []
@@ -191,7 +214,9 @@ def _tapped(module: Any, given: Any = None) -> Iterator[list[Any]]:
     def hook(module: Any, inputs: Any, output: Any) -> Any:
         is_tuple = isinstance(output, tuple)
         outputs.append(output[0] if is_tuple else output)
-        return (given, *output[1:]) if is_tuple and given is not None else given
+        if given is None:
+            return None
+        return (given.to(outputs[-1]), *output[1:]) if is_tuple else given.to(output)
 
     # First in line, since transformers gathers its hidden states with hooks too.
     with module.register_forward_hook(hook, prepend=True):
