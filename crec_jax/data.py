@@ -1,5 +1,6 @@
 """The records that a config names."""
 
+import contextlib
 import logging
 from collections.abc import Collection
 
@@ -8,7 +9,7 @@ from ml_collections import ConfigDict
 from input_pipeline.dataset import Dataset, split_records
 from input_pipeline.errors import InputError
 from input_pipeline.records import Record
-from input_pipeline.sources import read_annotations
+from input_pipeline.sources import read_annotations, read_as_first_release
 from input_pipeline.sources.scene_queries import scene_records
 
 logger = logging.getLogger(__name__)
@@ -16,24 +17,33 @@ logger = logging.getLogger(__name__)
 
 def read_dataset(config: ConfigDict, fingerprint: str | None = None) -> Dataset:
     """The config's records, split for a run. Give the `fingerprint` of a run that resumes."""
-    records, data = read_records(config), config.data
-    dataset = split_records(records, data.train_split, data.holdout)
-    if fingerprint in (None, dataset.fingerprint()):
-        return dataset
-    single = [row for row in records if not row.more_boxes]
-    earlier = split_records(single or records, data.train_split, data.holdout)
-    if earlier.fingerprint() != fingerprint:
-        return dataset
-    logger.warning("This run goes on with the rows that an earlier release read for it.")
-    return earlier
+    data = config.data
+    records = read_records(config)
+    if not (fingerprint and data.annotations):
+        return split_records(records, data.train_split, data.holdout)
+    with contextlib.suppress(InputError):
+        dataset = split_records(records, data.train_split, data.holdout)
+        if dataset.fingerprint() == fingerprint:
+            return dataset
+    with contextlib.suppress(InputError):
+        rows = read_as_first_release(data.annotations, data.images or None)
+        earlier = split_records(rows, data.train_split, data.holdout)
+        if earlier.fingerprint() == fingerprint:
+            logger.warning(
+                "This run began under an earlier release, which read other rows or splits from "
+                "these files. It goes on with those; a new --workdir would read them anew."
+            )
+            return earlier
+    return split_records(records, data.train_split, data.holdout)
 
 
 def read_records(
     config: ConfigDict, scene_splits: Collection[str] = ("train", "val")
 ) -> list[Record]:
     """The annotations' records; without annotations, those of the built-in scenes."""
-    if config.data.annotations:
-        return read_annotations(config.data.annotations, config.data.images or None)
+    data = config.data
+    if data.annotations:
+        return read_annotations(data.annotations, data.images or None, data.get("columns"))
     if not config.scenes.train:
         raise InputError(
             "This model is for real photos: give --annotations FILE and --images FOLDER."

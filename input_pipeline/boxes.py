@@ -17,6 +17,9 @@ Size = tuple[int, int]  # Width, height.
 ROUNDING = 2.0
 # Corners are read to this precision, so that a box is the same in whichever convention it came.
 DECIMALS = 6
+# A box that ends this near the photo's corner is in fractions. They may pass 1, by rounding or as
+# a centre plus a size.
+_FRACTION_LIMIT = 2.0
 
 
 def from_xywh(values: Sequence[float]) -> Box:
@@ -36,12 +39,34 @@ def to_xywh(box: Box) -> Box:
     return (box[0], box[1], box[2] - box[0], box[3] - box[1])
 
 
+def around(points: Sequence[Sequence[float]]) -> Box:
+    """The smallest box that holds the points."""
+    xs, ys = zip(*points, strict=True)
+    return from_corners((min(xs), min(ys), max(xs), max(ys)))
+
+
+def scaled(box: Box, across: float, down: float) -> Box:
+    """The box with its x and y multiplied."""
+    return from_corners((box[0] * across, box[1] * down, box[2] * across, box[3] * down))
+
+
+def check_box(box: Box, origin: str) -> Box:
+    """Returns a file's box if it has an area and can be in pixels."""
+    if any(box) and max(map(abs, box)) <= _FRACTION_LIMIT:
+        raise InputError(
+            f"{origin}: the box has the corners {list(box)}; expected pixels, not fractions of the "
+            "photo. Convert them or, for a table of annotations, give --columns units=fractions."
+        )
+    return check_area(box, origin)
+
+
 def check_area(box: Box, origin: str) -> Box:
     """Returns the box if it is finite and has an area."""
     if not all(map(math.isfinite, box)) or box[2] <= box[0] or box[3] <= box[1]:
         raise InputError(
             f"{origin}: the box with corners {list(box)} has no area; "
             "its width and height must be positive numbers."
+            + ("" if any(box) else " Leave the box empty when nothing fits.")
         )
     return box
 
@@ -52,7 +77,8 @@ def clip_to_photo(box: Box, size: Size, origin: str) -> Box:
     if min(box[0], box[1], width - box[2], height - box[3]) < -ROUNDING:
         raise InputError(
             f"{origin}: the box with corners {[round(v, 2) for v in box]} lies outside its "
-            f"{width} x {height} photo. Check the box convention and that the photo wasn't resized."
+            f"{width} x {height} photo. Check the box's convention and units, and that the photo "
+            "wasn't resized."
         )
     clipped = (max(box[0], 0.0), max(box[1], 0.0), min(box[2], width), min(box[3], height))
     return check_area(clipped, origin)

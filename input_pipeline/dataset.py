@@ -1,12 +1,13 @@
 """Splitting records for a run, and checking them before it starts."""
 
-import concurrent.futures
+import contextlib
 import dataclasses
 import hashlib
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from input_pipeline import fetch
 from input_pipeline.boxes import clip_to_photo
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.records import Photo, Record, by_photo
@@ -72,6 +73,7 @@ def split_records(records: Sequence[Record], train_split: str, holdout: float) -
             leaked,
             sum(row.photo in taken for row in train),
         )
+    warn_of_copies(photos, (row.photo for rows in evaluation.values() for row in rows))
     # By hash, so that a photo stays on its side when the data grows.
     photos = sorted(
         (photo for photo in photos if photo not in taken),
@@ -86,28 +88,62 @@ def split_records(records: Sequence[Record], train_split: str, holdout: float) -
     )
 
 
-def check_photos(records: Sequence[Record], host: int = 0, hosts: int = 1) -> None:
-    """Names the missing photos, and boxes outside their photo, in one host's share."""
+def warn_of_copies(training: Iterable[Photo], evaluation: Iterable[Photo]) -> None:
+    """Names training photos whose very file is also evaluated on, under another name."""
+    tested = dict.fromkeys(photo for photo in evaluation if photo.is_file)
+    trained = [photo for photo in training if photo not in tested]
+    if not tested or not trained:
+        return
+    # Only files of equal length need to be read.
+    photos = [*tested, *trained]
+    lengths = dict(zip(photos, fetch.in_parallel(lambda p: p.byte_count(), photos), strict=True))
+    shared = {lengths[p] for p in tested} & {lengths[p] for p in trained} - {None}
+    photos = [photo for photo in photos if lengths[photo] in shared]
+    digests = dict(zip(photos, fetch.in_parallel(_digest, photos), strict=True))
+    originals = {digest: p for p, digest in digests.items() if digest and p in tested}
+    copies = [(p, originals[x]) for p, x in digests.items() if x in originals and p not in tested]
+    if copies:
+        logger.warning(
+            "%d training photo(s) have the same bytes as a photo of an evaluation split, so its "
+            "scores will be too high. Remove them: %s.",
+            len(copies),
+            some_of((f"{copy.name} is {original.name}" for copy, original in copies), 3),
+        )
 
-    def fault(group: tuple[Photo, list[Record]]) -> str | None:
+
+def _digest(photo: Photo) -> str | None:
+    with contextlib.suppress(InputError):  # `check_photos` names it, with its row.
+        return photo.digest()
+    return None
+
+
+def check_photos(records: Sequence[Record], host: int = 0, hosts: int = 1) -> dict[Photo, str]:
+    """Names the missing photos, and boxes outside their photo, in one host's share.
+
+    Returns the digest of each photo in that share.
+    """
+
+    def check(group: tuple[Photo, list[Record]]) -> str | InputError:
         photo, rows = group
         try:
+            photo = photo.fetched()
             size = photo.size()
         except InputError as error:
-            return f"{rows[0].origin}: {error}"
+            return InputError(f"{rows[0].origin}: {error}")
         try:
             for row in rows:
                 for box in row.boxes:
                     clip_to_photo(box, size, row.origin)
         except InputError as error:
-            return str(error)
-        return None
+            return InputError(str(error))  # Its traceback would hold on to the photo's bytes.
+        return photo.digest()
 
-    with concurrent.futures.ThreadPoolExecutor(16) as pool:
-        faults = list(filter(None, pool.map(fault, list(by_photo(records).items())[host::hosts])))
-    if faults:
+    groups = list(by_photo(records).items())[host::hosts]
+    results = fetch.in_parallel(check, groups)
+    if faults := [result for result in results if isinstance(result, InputError)]:
         rest = f"\n{len(faults) - 1:,} more photos have such faults." if len(faults) > 1 else ""
-        raise InputError(faults[0] + rest)
+        raise InputError(f"{faults[0]}{rest}")
+    return {photo: str(digest) for (photo, _), digest in zip(groups, results, strict=True)}
 
 
 def portable_key(photo: Photo) -> str:

@@ -4,20 +4,28 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import numpy as np
+import pillow_heif
 from jaxtyping import UInt8
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from input_pipeline import fetch
 from input_pipeline.boxes import Frame, Size
 from input_pipeline.errors import InputError
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+ImageLike = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 500_000_000
 GREY = 127
+# Thermal and scientific cameras use so little of 16 bits that the photo would be one flat grey.
+_NARROW_SPAN = 8192
+
+pillow_heif.register_heif_opener()
+# Pillow's own limit, 1 MB, refuses PNGs for their colour profile or an editor's notes.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 * 2**20)
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
@@ -41,9 +49,23 @@ def upright_size(data: bytes, name: str) -> Size:
 
 
 def load_image(image: ImageLike) -> Image.Image:
-    """Turns a path, a PIL image or an array (uint8, uint16, or floats in 0..1) into upright RGB."""
+    """Upright RGB from a file (its path, its bytes, or open), a PIL image or an array.
+
+    An array holds uint8, uint16, or floats in 0..1.
+    """
     if isinstance(image, str | os.PathLike):
         return decode(read_file(image), os.fspath(image))
+    if isinstance(image, io.TextIOBase):
+        raise InputError("The image's file is open as text; open it with the mode 'rb'.")
+    if hasattr(image, "read"):
+        with _naming("the image"):
+            if getattr(image, "seekable", bool)():  # It may have been read or written before.
+                image.seek(0)
+            image = image.read(MAX_FILE_BYTES + 1)
+    if isinstance(image, bytes | bytearray | memoryview):
+        if len(image) > MAX_FILE_BYTES:
+            raise InputError(f"The image's file has more than {MAX_FILE_BYTES:,} bytes, the limit.")
+        return decode(bytes(image), "the image")
     picture = image if isinstance(image, Image.Image) else _from_array(np.asarray(image))
     _check_pixels(picture, "The image")
     with _naming("the image"):
@@ -78,13 +100,20 @@ def _naming(name: str) -> Iterator[None]:
         raise
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{name} is not an image in a known format, such as JPEG.") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (
+        OSError,
+        EOFError,
+        RuntimeError,
+        SyntaxError,
+        ValueError,
+        Image.DecompressionBombError,
+    ) as error:
         raise InputError(f"Can't decode {name}: {error}") from error
 
 
 def _open(data: bytes, name: str) -> Image.Image:
     # EPS is left out because Pillow decodes it by running the file in Ghostscript.
-    formats = ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000"]
+    formats = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000"]
     image = Image.open(io.BytesIO(data), formats=formats)
     _check_pixels(image, name)
     return image
@@ -122,6 +151,8 @@ def _from_array(array: np.ndarray) -> Image.Image:
             f"The {array.dtype} image has values from {array.min()} to {array.max()}; "
             f"expected 0 to {top}."
         )
+    if top == 65535 and 0 < (span := int(np.ptp(array))) < _NARROW_SPAN:
+        array, top = array - array.min(), span
     return Image.fromarray(array if array.dtype == np.uint8 else _to_bytes(array, top))
 
 

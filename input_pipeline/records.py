@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import enum
+import hashlib
 from collections.abc import Iterable, Sequence
 
 from PIL import Image
@@ -52,6 +53,36 @@ class Photo(abc.ABC):
     def size(self) -> Size:
         """The upright size, without decoding."""
         return images.upright_size(self.read(), self.name)
+
+    def byte_count(self) -> int | None:
+        """The file's length, if that can be had without reading it."""
+        return None
+
+    @property
+    def is_file(self) -> bool:
+        """Whether its pixels come from `read`. A drawn or edited one has its own `load`."""
+        return type(self).load is Photo.load
+
+    def fetched(self) -> "Photo":
+        """The same photo, which will not have to wait for its file again."""
+        return _FetchedPhoto(self.key, self.name, self.read()) if self.is_file else self
+
+    def digest(self) -> str:
+        """Identifies the file's content. A photo that is drawn is known by its key."""
+        return hashlib.sha256(self.read()).hexdigest() if self.is_file else str(self.key)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _FetchedPhoto(Photo):
+    source: str
+    content: bytes = dataclasses.field(repr=False)
+
+    def read(self) -> bytes:
+        return self.content
+
+    @property
+    def name(self) -> str:
+        return self.source
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

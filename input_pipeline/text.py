@@ -4,7 +4,7 @@ import re
 import sys
 import unicodedata
 
-from input_pipeline.errors import InputError
+from input_pipeline.errors import InputError, brief
 
 Words = tuple[str, ...]
 
@@ -39,7 +39,7 @@ def parse_query(text: str, origin: str) -> Words:
         )
     words = split_words(text)
     if not words:
-        raise InputError(f"{origin}: the query {text!r} is empty; it needs at least one word.")
+        raise InputError(f"{origin}: the query {brief(text)} is empty; it needs at least one word.")
     return words
 
 

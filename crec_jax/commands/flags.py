@@ -7,16 +7,27 @@ from ml_collections import ConfigDict
 from crec_jax import config as configs
 
 
-def add_data_arguments(parser: argparse.ArgumentParser) -> None:
-    """`--annotations` and `--images`."""
+def add_data_arguments(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    """`--annotations`, `--images` and `--columns`."""
     parser.add_argument(
         "--annotations",
         action="append",
         default=[],
+        required=required,
         metavar="FILE",
         help="an annotation file in any format; repeat it to merge several",
     )
     parser.add_argument("--images", metavar="DIR", help="the folder of photos")
+    add_columns_argument(parser)
+
+
+def add_columns_argument(parser: argparse.ArgumentParser) -> None:
+    """`--columns`, which is `read_annotations`' third argument."""
+    parser.add_argument(
+        "--columns",
+        metavar="NAME=COLUMN,...",
+        help="what a table's own column names mean, such as query=sent,box_xywh=bbox,units=percent",
+    )
 
 
 def add_config_argument(parser: argparse.ArgumentParser, default: str = configs.DEFAULT) -> None:
@@ -37,4 +48,7 @@ def config_from(args: argparse.Namespace) -> ConfigDict:
         config.data.annotations = tuple(args.annotations)
     if args.images:
         config.data.images = args.images
+    if args.columns:
+        with config.unlocked():  # A user's own config file may lack the key.
+            config.data.columns = args.columns
     return config

@@ -6,6 +6,9 @@ import logging
 
 import tqdm
 
+from crec_jax.commands import flags
+from input_pipeline.dataset import check_photos, warn_of_copies
+from input_pipeline.records import by_photo
 from input_pipeline.sources import read_annotations
 
 logger = logging.getLogger(__name__)
@@ -13,14 +16,7 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's flags."""
-    parser.add_argument(
-        "--annotations",
-        action="append",
-        required=True,
-        metavar="FILE",
-        help="an annotation file in any format; repeat it to merge several",
-    )
-    parser.add_argument("--images", metavar="DIR", help="the folder of photos")
+    flags.add_data_arguments(parser, required=True)
     parser.add_argument(
         "--output", required=True, metavar="DIR", help="a new or empty folder, local or gs://"
     )
@@ -28,7 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Writes a folder that `--annotations` accepts, with no need of `--images`."""
-    records = read_annotations(args.annotations, args.images)
+    records = read_annotations(args.annotations, args.images, args.columns)
+    check_photos(records)
+    warn_of_copies(
+        by_photo(row for row in records if row.split == "train"),
+        by_photo(row for row in records if row.split != "train"),
+    )
     from input_pipeline.sources import packed  # Imports TFDS, which --help needn't wait for.
 
     num_photos = len({record.photo for record in records})

@@ -12,7 +12,7 @@ from etils import epath
 from crec_jax.diagnostics import edited
 from input_pipeline import boxes, text
 from input_pipeline.boxes import Box, Size
-from input_pipeline.errors import InputError
+from input_pipeline.errors import InputError, brief
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Photo, Record
 from input_pipeline.sources import files, scenes
@@ -86,7 +86,7 @@ def read_suite(
         pair = _pair(row, photos, f"pair-{len(pairs) + 1}")
         if pairs.setdefault(pair.id, pair) is not pair:
             raise InputError(
-                f"{row.origin}: {pair.id!r} is taken; give an id that no earlier line has."
+                f"{row.origin}: {brief(pair.id)} is taken; give an id that no earlier line has."
             )
         for side in pair.sides:
             if side.photo not in sizes:
@@ -264,7 +264,7 @@ def _plain(written: str) -> str:
 def _box(value: Any, row: Fields, name: str) -> Box:
     if not _are_numbers(value) or len(value) != 4:
         raise row.wrong(name, "each box as four numbers: x1, y1, x2, y2 in pixels")
-    return boxes.check_area(boxes.from_corners(value), f"{row.origin}, {name}")
+    return boxes.check_box(boxes.from_corners(value), f"{row.origin}, {name}")
 
 
 def _are_numbers(value: Any, limit: float = 1e6) -> bool:

@@ -1,69 +1,119 @@
-"""One reader per annotation format, all giving the same records."""
+"""Annotation files of any format, all giving the same records."""
 
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from etils import epath
 
 from input_pipeline.errors import InputError
 from input_pipeline.records import Record
-from input_pipeline.sources import files, refer, simrec, tables
+from input_pipeline.sources import layouts, nested, refer, review, sheets, simrec, tables
+from input_pipeline.sources.columns import Renames, parse_renames
+from input_pipeline.sources.entries import FileEntry
 from input_pipeline.sources.fields import Fields
 from input_pipeline.sources.photos import PhotoFinder, absolute
+from input_pipeline.sources.splits import split_in_name
+
+logger = logging.getLogger(__name__)
+
+_Path = str | os.PathLike[str]
 
 
 def read_annotations(
-    paths: Sequence[str | os.PathLike[str]], images: str | os.PathLike[str] | None = None
+    paths: Sequence[_Path], images: _Path | None = None, columns: str | None = None
 ) -> list[Record]:
-    """Every record of every split, in the order of the files. No photo file is opened."""
+    """Every record of every split, in the order of the files.
+
+    `columns` explains a table's names as `--columns` does: "query=sent,box_xywh=bbox".
+    """
+    renames = parse_renames(columns)
     records: list[Record] = []
     seen = set()
     for path in map(epath.Path, paths):
         if (place := absolute(os.fspath(path))) in seen:
             raise InputError(f"{path} is given twice, which would count its records twice.")
         seen.add(place)
-        count = len(records)
-        records += _read(path, PhotoFinder(path, images))
-        if len(records) == count:
+        own = _records(path, images, renames, split_in_name(place))
+        if not own:
             raise InputError(f"{path} holds no records.")
+        review.check_boxes(own, may_be_percent="units" not in renames and not path.is_dir())
+        records += own
+    records = review.without_repeats(records)
+    review.warn_of_contradictions(records)
     return records
 
 
-def _read(path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
+def read_as_first_release(paths: Sequence[_Path], images: _Path | None) -> list[Record]:
+    """The rows that runs of the first release began with, so that they can resume.
+
+    It left out gRefCOCO's queries with several targets, took no split from a file's name, and
+    kept a true row beside its pair.
+    """
+    records = (row for path in paths for row in _records(epath.Path(path), images, {}, None))
+    return [record for record in records if not record.more_boxes]
+
+
+def read_entries(
+    path: _Path, images: _Path | None = None, columns: str | None = None
+) -> Iterator[FileEntry]:
+    """A file's queries as written. A table needs no boxes, and those it has are not read."""
+    file = epath.Path(path)
+    for row in _read(file, PhotoFinder(file, images), parse_renames(columns), False):
+        if isinstance(row, Record):
+            fields = Fields({}, row.origin)
+            row = FileEntry(row.photo, " ".join(row.query), row.boxes, fields, row.split)
+        yield row
+
+
+def _records(
+    path: epath.Path, images: _Path | None, renames: Renames, named_split: str | None
+) -> list[Record]:
+    records, unsplit = [], 0
+    for row in _read(path, PhotoFinder(path, images), renames, True):
+        unsplit += not row.split
+        records.append(row if isinstance(row, Record) else row.record(named_split or "train"))
+    if unsplit and named_split:
+        logger.log(
+            logging.INFO if named_split == "train" else logging.WARNING,
+            "%s has no split column; its path says that its rows are the split %r.",
+            path,
+            named_split,
+        )
+    return records
+
+
+def _read(
+    path: epath.Path, photos: PhotoFinder, renames: Renames, with_boxes: bool
+) -> Iterable[Record | FileEntry]:
     if path.is_dir():
         return _read_folder(path)
-    match path.suffix.lower():
-        case ".json":
-            return _read_json(path, photos)
-        case ".jsonl" | ".ndjson":
-            return tables.read_objects(list(files.json_lines(path)), path, photos)
-        case ".csv" | ".tsv" | ".txt":
-            return tables.read_csv(path, photos)
-        case ".p" | ".pkl" | ".pickle":
-            return refer.read(refer.unpickle(path), path, photos)
-    if not path.exists():
-        raise InputError(f"Can't read {path}: No such file or directory.")
-    raise InputError(
-        f"{path} is not in a known format; expected .json, .jsonl, .csv, .tsv, a REFER .p file "
-        'or a TFDS folder. Save a spreadsheet as "CSV UTF-8".'
-    )
+    if path.suffix.lower() in (".p", ".pkl", ".pickle"):
+        return refer.read(refer.unpickle(path), path, photos)
 
+    def rate(names: Sequence[str]) -> int:
+        return layouts.rate(names, renames)
 
-def _read_json(path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
-    content = files.read_json(path)
-    if isinstance(content, list):
-        rows = [Fields(row, f"{path}, row [{index}]") for index, row in enumerate(content)]
-        if rows and "ann_id" in rows[0] and "sentences" in rows[0]:
+    content = sheets.load(path, rate, tables.HEADER)
+    if not isinstance(content, sheets.Sheet):
+        if nested.is_coco(content):
+            return nested.read_coco(content, path, photos)
+        if _starts_with(content, "ann_id", "sentences"):
             return refer.read(content, path, photos)
-        if rows and "iid" in rows[0]:
+        if _starts_with(content, "iid", "refs") and not renames:
             raise InputError(f'{path} has rows but no splits; expected {{"train": [rows]}}.')
-        return tables.read_objects(rows, path, photos)
-    if isinstance(content, dict) and {"images", "annotations"} <= content.keys():
-        raise InputError(
-            f"{path} is a COCO file, which has no referring expressions. "
-            "Give the file that has them, such as refs(unc).p or grefs(unc).json."
-        )
-    return simrec.read(content, path, photos)
+        if isinstance(content, dict) and any(
+            _starts_with(rows, name) for rows in content.values() for name in ("refs", "cf_id")
+        ):
+            return simrec.read(content, path, photos)
+        content = sheets.from_json(content, path, rate)
+    return layouts.read(content, path, photos, renames, with_boxes)
+
+
+def _starts_with(rows: Any, *names: str) -> bool:
+    first = rows[0] if isinstance(rows, list) and rows else None
+    return isinstance(first, dict) and first.keys() >= set(names)
 
 
 def _read_folder(folder: epath.Path) -> Iterator[Record]:

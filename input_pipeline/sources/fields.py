@@ -1,11 +1,12 @@
 """Typed access to one row of a file, with errors that name the row, the field and the value."""
 
 import contextlib
-import reprlib
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from input_pipeline import boxes
-from input_pipeline.errors import InputError, some_of
+from input_pipeline.errors import InputError, brief, some_of
 
 
 class Fields:
@@ -16,7 +17,7 @@ class Fields:
     def __init__(self, values: Any, origin: str) -> None:
         if not isinstance(values, dict):
             raise InputError(
-                f"{origin}: expected an object with named fields, not {reprlib.repr(values)}."
+                f"{origin}: expected an object with named fields, not {brief(values)}."
             )
         self.values = values
         self.origin = origin
@@ -28,15 +29,13 @@ class Fields:
         if name not in self.values:
             raise InputError(
                 f"{self.origin}: the field {name!r} is missing; "
-                f"found {some_of(map(repr, self.values), 10) or 'none'}."
+                f"found {some_of(map(brief, self.values), 10) or 'none'}."
             )
         return self.values[name]
 
     def wrong(self, name: str, expected: str) -> InputError:
         """The error for a field with a wrong value."""
-        return InputError(
-            f"{self.origin}: {name} is {reprlib.repr(self[name])}; expected {expected}."
-        )
+        return InputError(f"{self.origin}: {name} is {brief(self[name])}; expected {expected}.")
 
     def integer(self, name: str, allowed: range = range(2**63)) -> int:
         """A whole number, also as 7.0 or "7", which is how data frames and scripts write ids."""
@@ -68,9 +67,29 @@ class Fields:
             raise self.wrong(name, "a list")
         return value
 
+    def rows(self, name: str) -> Iterator["Fields"]:
+        """A list of objects."""
+        for index, values in enumerate(self.items(name)):
+            yield Fields(values, f"{self.origin}, {name}[{index}]")
+
+    def identifier(self, name: str) -> str:
+        """An id that may be a number or text; 7, 7.0 and "7" are the same."""
+        return self.text(name) if isinstance(self[name], str) else str(self.integer(name))
+
+    def numbers(self, name: str, values: Any, count: int, expected: str) -> list[float]:
+        """`count` finite numbers from a list that is, or is within, a field."""
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            found = [float(value) for value in values] if isinstance(values, list) else []
+            if len(found) == count and all(map(math.isfinite, found)):
+                return found
+        raise self.wrong(name, expected)
+
+    def points(self, name: str) -> list[list[float]]:
+        """A list of x, y pairs that isn't empty."""
+        listed = self.items(name) or [None]
+        return [self.numbers(name, point, 2, "a list of x, y pairs") for point in listed]
+
     def coco_box(self) -> boxes.Box:
         """The corners of `bbox`, which may have no area."""
-        if isinstance(self["bbox"], list):
-            with contextlib.suppress(TypeError, ValueError, OverflowError):
-                return boxes.from_xywh([float(value) for value in self["bbox"]])
-        raise self.wrong("bbox", "four numbers: left, top, width and height in pixels")
+        expected = "four numbers: left, top, width and height in pixels"
+        return boxes.from_xywh(self.numbers("bbox", self["bbox"], 4, expected))

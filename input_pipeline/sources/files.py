@@ -8,16 +8,23 @@ from typing import Any
 from etils import epath
 
 from input_pipeline import fetch
-from input_pipeline.errors import InputError
+from input_pipeline.errors import InputError, brief
 from input_pipeline.sources.fields import Fields
 
 MAX_FILE_BYTES = 1_000_000_000  # COCO's largest instances file has about 470 MB.
 
 
+class SeveralValuesError(InputError):
+    """A JSON file goes on after a first line that is a whole value."""
+
+
 def read_text(path: epath.Path) -> str:
     """The content of a UTF-8 file, with or without a byte-order mark."""
     try:
-        return fetch.read_bytes(path, MAX_FILE_BYTES).decode("utf-8-sig")
+        content = fetch.read_bytes(path, MAX_FILE_BYTES)
+        if (place := content.find(b"\0", 0, 4)) >= 0:  # UTF-16's ASCII is valid UTF-8.
+            raise UnicodeDecodeError("utf-8", content, place, place + 1, "null byte")
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
@@ -43,10 +50,10 @@ def parse_json(text: str, path: epath.Path, first_line: int = 1) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        hint = " JSON Lines needs a name ending in .jsonl." if error.msg == "Extra data" else ""
-        raise InputError(
+        is_lines = error.msg == "Extra data" and "\n" not in text[: error.pos].strip()
+        raise (SeveralValuesError if is_lines else InputError)(
             f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: "
-            f"not valid JSON ({error.msg}).{hint}"
+            f"not valid JSON ({error.msg})."
         ) from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}, in the JSON from line {first_line}: {error}.") from error
@@ -57,5 +64,5 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         repeated = next(key for key, item in pairs if value.pop(key, pairs) is pairs)
-        raise ValueError(f"the key {repeated!r} appears twice in one object; keep one")
+        raise ValueError(f"the key {brief(repeated)} appears twice in one object; keep one")
     return value

@@ -1,7 +1,6 @@
 """COCO's instances.json: every annotated object of every photo."""
 
 import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from etils import epath
@@ -36,16 +35,16 @@ def read_instances(path: str | os.PathLike[str]) -> dict[int, PhotoInstances]:
 
 def parse_instances(file: Fields) -> dict[int, PhotoInstances]:
     """`read_instances`, for a file that is already parsed."""
-    categories = {row.integer("id"): row.text("name") for row in _rows(file, "categories")}
+    categories = {row.integer("id"): row.text("name") for row in file.rows("categories")}
     photos = {
         row.integer("id"): PhotoInstances(
             (row.integer("width"), row.integer("height")),
             [],
             row.text("file_name") if row.values.get("file_name") else None,
         )
-        for row in _rows(file, "images")
+        for row in file.rows("images")
     }
-    for row in _rows(file, "annotations"):
+    for row in file.rows("annotations"):
         image_id, category_id = row.integer("image_id"), row.integer("category_id")
         if image_id not in photos:
             raise row.wrong("image_id", "the id of one of the file's images")
@@ -58,8 +57,3 @@ def parse_instances(file: Fields) -> dict[int, PhotoInstances]:
             )
         )
     return photos
-
-
-def _rows(file: Fields, name: str) -> Iterator[Fields]:
-    for index, values in enumerate(file.items(name)):
-        yield Fields(values, f"{file.origin}, {name}[{index}]")

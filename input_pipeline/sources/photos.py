@@ -1,5 +1,6 @@
 """Handles on photo files. Nothing is opened until a photo is read."""
 
+import contextlib
 import dataclasses
 import os
 import posixpath
@@ -7,12 +8,20 @@ import re
 
 from etils import epath
 
-from input_pipeline import images
-from input_pipeline.errors import InputError
+from input_pipeline import fetch, images
+from input_pipeline.errors import InputError, brief
 from input_pipeline.records import Photo
 
 # COCO's ids have six digits at most, which tells its 2017 names from twelve-digit timestamps.
 _COCO_NAME = re.compile(r"(?:COCO_(?:train|val)2014_)?0{6}([0-9]{6})\.jpg")
+_MAX_PATH = 1024
+# An address, a control character, or a name longer than file systems allow.
+_NO_PATH = re.compile(r"^(?!gs://)\w+://|^data:|[\x00-\x1f]|[^/\\]{256}")
+
+
+def _coco_names(image_id: int | str) -> tuple[str, ...]:
+    short = f"{image_id:012d}.jpg"
+    return f"COCO_train2014_{short}", short, f"COCO_val2014_{short}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,15 +33,21 @@ class CocoPhoto(Photo):
     def read(self) -> bytes:
         if self.folder is None:
             raise InputError(f"Can't find {self.name}: give the folder of photos with --images.")
-        short = f"{self.key:012d}.jpg"
-        names = (f"COCO_train2014_{short}", short, f"COCO_val2014_{short}")
+        names = _coco_names(self.key)
         for name in names:
-            if (path := epath.Path(self.folder, name)).exists():
-                return images.read_file(path)
+            try:  # Asking first whether it exists would cost a bucket one more request.
+                return images.read_file(epath.Path(self.folder, name))
+            except InputError as error:
+                if not isinstance(error.__cause__, FileNotFoundError | NotADirectoryError):
+                    raise
         raise InputError(
-            f"Can't find {self.name}: {self.folder} holds neither {names[0]} nor {short}. "
+            f"Can't find {self.name}: {self.folder} holds neither {names[0]} nor {names[1]}. "
             "--images must be the folder that holds the photos themselves."
         )
+
+    def byte_count(self) -> int | None:
+        paths = (f"{self.folder}/{name}" for name in _coco_names(self.key) if self.folder)
+        return next(filter(None, map(fetch.length, paths)), None)
 
     @property
     def name(self) -> str:
@@ -55,6 +70,9 @@ class FilePhoto(NamedPhoto):
     def read(self) -> bytes:
         return images.read_file(self.path)
 
+    def byte_count(self) -> int | None:
+        return fetch.length(self.path)
+
     @property
     def name(self) -> str:
         return self.path
@@ -69,12 +87,34 @@ class PhotoFinder:
         self._by_id: dict[int, CocoPhoto] = {}
         self._by_path: dict[str, FilePhoto] = {}
         self._paths: dict[int | str, str] = {}
+        self._are_numbers_names: bool | None = None
 
     def by_id(self, image_id: int) -> Photo:
         """The COCO photo with this id."""
         if image_id not in self._by_id:
             self._by_id[image_id] = CocoPhoto(image_id, self._folder)
         return self._by_id[image_id]
+
+    def by_number(self, number: int, origin: str) -> Photo:
+        """The COCO photo with this id or, in a folder such as ReferIt's, the file NUMBER.jpg."""
+        if self._are_numbers_names is None:
+            is_there = bool(self._folder) and self.has(f"{number}.jpg")
+            self._are_numbers_names = is_there and not any(map(self.has, _coco_names(number)))
+        if self._are_numbers_names:
+            return self.by_path(f"{number}.jpg", origin)
+        return self.by_id(number)
+
+    def by_name(self, file_name: str, origin: str) -> Photo:
+        """The photo that a data set names. COCO's may lie in --images under another year's name."""
+        if self._folder and (coco_name := _COCO_NAME.fullmatch(file_name)):
+            return self.by_id(int(coco_name[1]))
+        return self.by_path(file_name, origin)
+
+    def has(self, written: str) -> bool:
+        """Whether there is a file at a path."""
+        with contextlib.suppress(OSError, ValueError):
+            return epath.Path(self._base, written).exists()
+        return False
 
     def by_path(self, written: str, origin: str) -> Photo:
         """The photo at a path, which is relative to --images or else to the annotation file."""
@@ -83,9 +123,9 @@ class PhotoFinder:
         return self._by_path[written]
 
     def _locate(self, written: str, origin: str) -> FilePhoto:
-        if re.match(r"(?!gs://)\w+://", written) or re.search(r"[\x00-\x1f]", written):
+        if len(written) > _MAX_PATH or _NO_PATH.search(written):
             raise InputError(
-                f"{origin}: the image {written!r} is neither a file's path nor a gs:// path."
+                f"{origin}: the image {brief(written)} is neither a file's path nor a gs:// path."
             )
         path = written.replace("\\", "/")  # As Windows writes it.
         path = absolute(path if "://" in path else posixpath.join(self._base, path))

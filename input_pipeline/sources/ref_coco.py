@@ -50,6 +50,6 @@ def _expressions(example: Mapping[str, Any], origin: str) -> Iterator[tuple[boxe
     counts = example[f"{_SENTENCES}/ragged_row_lengths_0"].int64_list.value
     sentences = iter(example[f"{_SENTENCES}/ragged_flat_values"].bytes_list.value)
     for values, label, count in zip(corners, labels, counts, strict=True):
-        box = boxes.check_area(boxes.from_corners(values), origin)
+        box = boxes.from_corners(values)
         for sentence in itertools.islice(sentences, count):
             yield box, label, sentence.decode(errors="replace")

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from etils import epath
 
-from input_pipeline import boxes, fetch, text
-from input_pipeline.errors import InputError
+from input_pipeline import fetch, text
+from input_pipeline.errors import InputError, brief
 from input_pipeline.records import Record
 from input_pipeline.sources import files
 from input_pipeline.sources.fields import Fields
@@ -36,7 +36,7 @@ def unpickle(path: epath.Path) -> Any:
         return _PlainUnpickler(stream, encoding="utf-8", errors="replace").load()
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise InputError(
-            f"{path} is not a REFER pickle of plain lists and dicts: {error}."
+            f"{path} is not a REFER pickle of plain lists and dicts: {brief(str(error), str)}."
         ) from error
 
 
@@ -55,12 +55,16 @@ def read(references: Any, path: epath.Path, photos: PhotoFinder) -> Iterator[Rec
         sentences = [Fields(sentence, row.origin) for sentence in row.items("sentences")]
         image_id, split = row.integer("image_id"), split_name(row.text("split"))
         objects = instances[image_id].objects if image_id in instances else []
+        name = instances[image_id].file_name if image_id in instances else None
+        photo = photos.by_path(name, row.origin) if name else None
+        if photo is None or photo.key == image_id:  # COCO's, under any of its names.
+            photo = photos.by_id(image_id)
         found = []
         for target in [] if targets == [_NO_TARGET] else targets or [None]:
             if (item := next((item for item in objects if item.id == target), None)) is None:
                 raise row.wrong("ann_id", f"an object of image {image_id} in {instances_path}")
             found.append(item)
-        corners = [boxes.check_area(item.box, row.origin) for item in found]
+        corners = [item.box for item in found]
         category_id = found[0].category_id if found else None
         for sentence in sentences:
             if not isinstance(sentence["sent"], str):
@@ -69,7 +73,6 @@ def read(references: Any, path: epath.Path, photos: PhotoFinder) -> Iterator[Rec
                 without_words += 1
                 continue
             query = text.parse_query(sentence["sent"], row.origin)
-            photo = photos.by_id(image_id)
             record = Record(photo, query, None, split, category_id=category_id, origin=row.origin)
             yield record.with_boxes(corners)
     if without_words:

@@ -1,13 +1,12 @@
 """The JSON of SimREC, `{split: [row]}`, and C-RefCOCO's extension of it to pairs."""
 
-import reprlib
 from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
 from input_pipeline import boxes, text
-from input_pipeline.errors import InputError
+from input_pipeline.errors import InputError, brief
 from input_pipeline.records import AttributeType, Photo, Record
 from input_pipeline.sources.fields import Fields
 from input_pipeline.sources.photos import NamedPhoto, PhotoFinder
@@ -25,7 +24,7 @@ def read(splits: dict[str, Any], path: epath.Path, photos: PhotoFinder) -> Itera
     for name in sorted(splits, key=lambda name: (split_name(name) != "train", split_name(name))):
         split = split_name(name)
         for index, values in enumerate(file.items(name)):
-            row = Fields(values, f"{file.origin}, {name}[{index}]")
+            row = Fields(values, f"{file.origin}, {brief(name, str)}[{index}]")
             if _PAIR_FIELDS.isdisjoint(values):
                 yield from _read_sentences(row, split, photos)
             else:
@@ -67,7 +66,7 @@ def pair_row(record: Record, true_query: Words) -> dict[str, Any]:
 
 def _read_sentences(row: Fields, split: str, photos: PhotoFinder) -> Iterator[Record]:
     photo = _photo(row, photos)
-    box = boxes.check_area(row.coco_box(), row.origin)
+    box = row.coco_box()
     category_id = row.optional_integer("cat_id")
     sentences = [row["refs"]] if isinstance(row["refs"], str) else row.items("refs")
     if not sentences:
@@ -88,24 +87,21 @@ def _read_pair_row(row: Fields, split: str, photos: PhotoFinder) -> Record:
     return Record(
         photo=_photo(row, photos),
         query=query,
-        box=None if is_counterfactual else boxes.check_area(row.coco_box(), row.origin),
+        box=None if is_counterfactual else row.coco_box(),
         split=split,
         counterparts=counterparts,
         attribute_index=_attribute_index(row, query, counterparts) if "att_pos" in row else None,
         attribute_type=None if type_id is None else AttributeType(type_id),
         category_id=row.optional_integer("cat_id"),
         origin=row.origin,
-        more_boxes=tuple(
-            boxes.check_area(Fields({"bbox": box}, row.origin).coco_box(), row.origin)
-            for box in more
-        ),
+        more_boxes=tuple(Fields({"bbox": box}, row.origin).coco_box() for box in more),
     )
 
 
 def _photo(row: Fields, photos: PhotoFinder) -> Photo:
     if "image" in row:
         return photos.by_path(row.text("image"), row.origin)
-    return photos.by_id(row.integer("iid"))
+    return photos.by_number(row.integer("iid"), row.origin)
 
 
 def _query(value: Any, origin: str) -> Words:
@@ -113,7 +109,7 @@ def _query(value: Any, origin: str) -> Words:
         value = " ".join(value)
     if not isinstance(value, str):
         raise InputError(
-            f"{origin}: the query is {reprlib.repr(value)}; expected text or a list of words."
+            f"{origin}: the query is {brief(value)}; expected text or a list of words."
         )
     return text.parse_query(value, origin)
 

@@ -1,6 +1,8 @@
 """One spelling for the usual split names."""
 
 import functools
+import pathlib
+import re
 
 from input_pipeline.text import split_words
 
@@ -14,9 +16,25 @@ _USUAL = {
     "testa": "testA",
     "testb": "testB",
 }
+# A whole word of a name, which may have a year or number on its end: "instances_val2017".
+_IN_NAME = re.compile(
+    r"(?<![^\W_])(test[ _-]?[ab](?![^\W_])|train(?:ing)?|val(?:id|idation)?|test|dev|eval)"
+    r"(?![^\W\d_])"
+)
 
 
 @functools.lru_cache
 def split_name(written: str) -> str:
     """Turns "Train" into "train" and "validation" into "val"; other names stay as they are."""
     return _USUAL.get("".join(split_words(written)), written.strip())
+
+
+def split_in_name(path: str) -> str | None:
+    """The one split that a file's name holds, or else that its folder's name is."""
+    file = pathlib.PurePosixPath(path)
+    stem = re.sub(r"(?<=[a-z])(?=Train|Val|Test)", "_", file.stem).lower()
+    # In "train2014_val", the first word only says where the photos are from.
+    words = _IN_NAME.findall(re.sub(r"[a-z]+20\d\d", "", stem)) or _IN_NAME.findall(stem)
+    if names := set(map(split_name, words)):
+        return names.pop() if len(names) == 1 else None
+    return _USUAL.get("".join(split_words(file.parent.name)))

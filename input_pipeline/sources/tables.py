@@ -1,189 +1,205 @@
-"""Users' own data as CSV or JSON Lines: an image path, a query and a box in each row."""
+"""Tables with an image, a query and its boxes in each row."""
 
-import csv
-import io
+import functools
 import itertools
-import logging
 import re
-import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
-from input_pipeline import boxes, text
-from input_pipeline.errors import InputError, some_of
-from input_pipeline.records import Record
-from input_pipeline.sources import columns, files, numbers
-from input_pipeline.sources.columns import Columns
+from input_pipeline import boxes
+from input_pipeline.errors import InputError, brief, some_of
+from input_pipeline.records import Photo
+from input_pipeline.sources import columns, numbers, sheets
+from input_pipeline.sources.columns import Columns, Renames
+from input_pipeline.sources.entries import FileEntry
 from input_pipeline.sources.fields import Fields
 from input_pipeline.sources.photos import PhotoFinder
+from input_pipeline.sources.sheets import Sheet
 from input_pipeline.sources.splits import split_name
 
-logger = logging.getLogger(__name__)
+HEADER = (
+    "columns named image and query, such as 'image,query,x1,y1,x2,y2', or named as in --columns "
+    "image=COLUMN,query=COLUMN,box_xyxy=COLUMN. Convert other files to such a table, with each "
+    "photo as a file's path"
+)
 
-_DELIMITERS = ",;\t|"
-_HEADER_ROWS = 20  # How far down the header may stand, below titles and notes.
 _EMPTY = frozenset({"", "na", "n/a", "nan", "null", "none"})  # As R, pandas and people write it.
 _FORMULA_ERROR = re.compile(r"#(NAME\?|N/A|(REF|VALUE|ERROR|DIV/0)!)")
+_BETWEEN_BOXES = re.compile(r"[\])]\s*[,;]?\s*[\[(]")
+_BETWEEN_NUMBERS = re.compile(r"\s*[,;]\s*|\s+")
+# Where a row may keep the box that its box columns lack. A model's guess is no label.
+_MAY_HOLD_A_BOX = re.compile(
+    r"(?!best|pred|neg|distr).*(box|rect|region|coord|corner|roi|bound|target|location|xy|gt)"
+)
+_MAX_FULLER = 100  # Kinds of row to search for the fields that a row leaves out.
 
 
-def read_csv(path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
-    """The records of a table whose cells are parted by commas, semicolons, tabs or bars."""
-    delimiter, header, rows = csv_table(
-        path,
-        lambda cells: columns.is_header(cells) * (1 + columns.has_box(cells)),
-        "columns named image and query, such as 'image,query,x1,y1,x2,y2'",
-    )
-    layout = columns.find(header["names"], header.origin)
-    _report_unused(header["names"], [layout], path)
-    box_cells = [row[name] for row in rows for name in layout.box]
-    marks = numbers.decimal_marks(box_cells)
-    # Semicolons come from places with a decimal comma, where 1.234 may be a thousand and more.
-    if not marks and delimiter != ";" and not any("," in cell for cell in box_cells):
-        marks = {"."}
-    return (_record(row, layout, photos, marks) for row in rows)
+def rate(names: Sequence[str], renames: Renames | None = None) -> int:
+    """How well some names would do as a table's header."""
+    return columns.is_header(names, renames) * (1 + columns.has_box(names, renames))
 
 
-def read_objects(rows: Sequence[Fields], path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
-    """The records of JSON objects whose keys are the column names."""
-    first_rows = {tuple(row.values): row for row in reversed(rows)}
-    boxed = [names for names in first_rows if columns.has_box(names)]
-    layouts = {}
-    for names, row in reversed(first_rows.items()):
-        # Some writers drop null fields. An unknown field, though, may be a misspelt box.
-        fuller = (other for other in boxed if set(names) <= set(other))
-        all_names = names if names in boxed else next(fuller, names)
-        layouts[names] = columns.find(all_names, row.origin)
-    _report_unused(list(itertools.chain(*layouts)), list(layouts.values()), path)
+def read_rows(path: epath.Path) -> tuple[list[Fields], set[str]]:
+    """A table's rows under the names that it gives its columns, and its decimal marks."""
+    sheet = sheets.load(path, rate, "columns named image and query")
+    if not isinstance(sheet, Sheet):
+        sheet = sheets.from_json(sheet, path, rate)
+    return sheet.rows, _marks(sheet, next(iter(columns.box_columns(sheet.header)), ()))
+
+
+def read(
+    sheet: Sheet, photos: PhotoFinder, renames: Renames, with_boxes: bool
+) -> Iterator[FileEntry]:
+    """Each row's queries."""
+    layouts = _layouts(sheet, renames, with_boxes)
+    marks = _marks(sheet, [name for layout in layouts.values() for name in layout.box])
     has_splits = any(layout.split for layout in layouts.values())
-    for row in rows:
-        layout = layouts[tuple(row.values)]
+    size_of = functools.cache(lambda photo: photo.size())
+    for row in sheet.rows:
+        layout = layouts[() if sheet.header else tuple(row.values)]
         if has_splits and not layout.split:
             raise InputError(f"{row.origin}: the split is missing; give it in every row or none.")
-        yield _record(row, layout, photos, set())
+        texts, photo = _texts(row, layout), _photo(row, layout, photos)
+        found = row_boxes(row, layout, marks)
+        if found and (layout.whole or layout.photo_size):
+            found = _placed(found, row, layout, functools.partial(size_of, photo))
+        if not found and with_boxes and not renames.keys() & columns.BOX_PARTS:
+            _check_no_other_box(row, layout)
+        split = split_name(row.text(layout.split)) if layout.split else None
+        for text in texts:
+            yield FileEntry(photo, text, tuple(found), row, split)
 
 
-def csv_table(
-    path: epath.Path, rate: Callable[[list[str]], int], expected: str, is_ragged: bool = False
-) -> tuple[str, Fields, list[Fields]]:
-    """The delimiter, the header and the rows. Of the first lines, the header is rated highest.
-
-    In a ragged table, rows may stop early or fill columns that have no name.
-    """
-    content = files.read_text(path)
-    lines = list(itertools.islice(io.StringIO(content[:100_000], newline=None), _HEADER_ROWS))
-    candidates = [
-        (delimiter, number, [cell.strip() for cell in cells])
-        for number, line in enumerate(lines, 1)
-        for delimiter in _DELIMITERS
-        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-    ]
-    delimiter, start, header = max(candidates, key=lambda c: rate(c[2]), default=(",", 0, []))
-    if not rate(header):
-        first = next((line.strip() for line in lines if line.strip()), "")
-        raise InputError(
-            f"{path}: expected a header with {expected}; the file starts with {first[:100]!r}."
-        )
-    width = max(index for index, name in enumerate(header) if name or is_ragged) + 1
-    rows = []
-    for line, cells in _csv_rows(content, delimiter, path):
-        if line <= start or _repeats(header, cells):
-            continue
-        if any(cells[width:]) or (len(cells) < width and not is_ragged):
-            raise InputError(
-                f"{path}, line {line}: the row has {len(cells)} cells but the header has {width}. "
-                f"Keep the empty cells, and quote text that holds {delimiter!r}."
-            )
-        values = itertools.zip_longest(header[:width], cells[:width], fillvalue="")
-        rows.append(Fields(dict(values), f"{path}, line {line}"))
-    return delimiter, Fields({"names": header}, f"{path}, line {start}"), rows
+def unused_columns(sheet: Sheet, renames: Renames) -> list[str]:
+    """The columns that `read` passes over."""
+    layouts = _layouts(sheet, renames, True)
+    used = set().union(*(layout.used() for layout in layouts.values()))
+    names = dict.fromkeys(sheet.header or itertools.chain(*layouts))
+    return [name for name in names if name and name not in used]
 
 
-def _csv_rows(content: str, delimiter: str, path: epath.Path) -> Iterator[tuple[int, list[str]]]:
-    """The rows that aren't blank, each with the line that it starts on."""
-    stream = io.StringIO(content, newline="")
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line}: not valid CSV ({error}). Check that its quotes are closed, "
-            "and doubled inside a quoted cell."
-        ) from error
-
-
-def _repeats(header: list[str], cells: list[str]) -> bool:
-    """Whether a row is the header again, as in files that were joined end to end."""
-    return cells[1:] == header[1:] and columns.plain(cells[0]) == columns.plain(header[0])
-
-
-def _report_unused(names: Sequence[str], layouts: Sequence[Columns], path: epath.Path) -> None:
-    used = {name for c in layouts for name in (c.image, c.query, c.split, *c.box)}
-    if unused := [name for name in dict.fromkeys(names) if name and name not in used]:
-        logger.warning("%s: ignored the columns %s.", path, some_of(map(repr, unused)))
-
-
-def _record(row: Fields, layout: Columns, photos: PhotoFinder, marks: set[str]) -> Record:
-    query = row.text(layout.query)
-    if _FORMULA_ERROR.fullmatch(query):
-        raise row.wrong(layout.query, "words, not a spreadsheet's error; format the cell as text")
-    return Record(
-        photo=photos.by_path(row.text(layout.image), row.origin),
-        query=text.parse_query(query, row.origin),
-        box=None,
-        split=split_name(row.text(layout.split)) if layout.split else "train",
-        origin=row.origin,
-    ).with_boxes(_boxes(row, layout, marks))
-
-
-def _boxes(row: Fields, layout: Columns, marks: set[str]) -> list[boxes.Box]:
-    cells = [row.values.get(name) for name in layout.box]
-    groups = [cells]
-    if len(cells) == 1 and isinstance(cell := cells[0], str):
-        groups = [[part] for part in re.split(r"[\])]\s*[,;]?\s*[\[(]", cell)]
-    elif len(cells) == 1 and isinstance(cell, list) and all(isinstance(x, list) for x in cell):
-        groups = [[part] for part in cell]
-    return [box for group in groups if (box := _box(row, group, layout, marks))]
-
-
-def _box(row: Fields, cells: list[Any], layout: Columns, marks: set[str]) -> boxes.Box | None:
-    names = layout.box
+def row_boxes(row: Fields, layout: Columns, marks: set[str]) -> list[boxes.Box]:
+    """The corners of a row's boxes, in its file's units. They may have no area."""
+    names, groups = layout.box, [[row.values.get(name) for name in layout.box]]
     if len(names) == 1:
-        names, cells, marks = names * 4, _unpack(cells[0]), {"."}
-    if all(map(_is_empty, cells)):
-        return None
-    if len(cells) != 4 or any(map(_is_empty, cells)):
-        raise InputError(
-            f"{row.origin}: the box is {reprlib.repr(cells)}; expected four numbers, "
-            "or none when nothing fits."
-        )
-    values = [_number(*pair, marks, row.origin) for pair in zip(names, cells, strict=True)]
-    if all(0 <= value <= 1 for value in values):
-        raise InputError(
-            f"{row.origin}: the box is {values}; expected pixels, not fractions of the photo. "
-            "Leave the box empty when nothing fits."
-        )
-    return boxes.check_area(layout.to_box(values), row.origin)
+        names, groups, marks = names * 4, _unpack(groups[0][0]), {"."}
+    found = []
+    for cells in groups:
+        empty = sum(map(is_empty, cells))
+        if empty == len(cells):
+            continue
+        if len(cells) != 4 or empty:
+            raise InputError(
+                f"{row.origin}: the box is {brief(cells)}; expected four numbers, "
+                "or none when nothing fits."
+            )
+        values = [_number(*pair, marks, row.origin) for pair in zip(names, cells, strict=True)]
+        found.append(layout.to_box(values))
+    return found
 
 
-def _unpack(cell: Any) -> list[Any]:
-    """The numbers of a one-column box: a list, or text such as "[1, 2, 3, 4]" or "1 2 3 4"."""
-    if isinstance(cell, str):
-        return re.split(r"\s*[,;]\s*|\s+", cell.strip("[]() "))
-    return cell if isinstance(cell, list) else [cell]
-
-
-def _is_empty(cell: Any) -> bool:
+def is_empty(cell: Any) -> bool:
+    """Whether a cell holds nothing."""
     return str(cell).strip().casefold() in _EMPTY
 
 
+def _layouts(sheet: Sheet, renames: Renames, with_boxes: bool) -> dict[tuple[str, ...], Columns]:
+    """The columns for each set of names that a row has. A CSV's are under the empty set."""
+    if sheet.header:
+        return {(): columns.find(sheet.header, sheet.header_origin, renames, with_boxes)}
+    first_rows: dict[tuple[str, ...], Fields] = {}
+    for row in sheet.rows:
+        first_rows.setdefault(tuple(row.values), row)
+    has_box = {names: columns.has_box(names, renames) for names in first_rows}
+    boxed = list(filter(has_box.get, first_rows))[:_MAX_FULLER]
+    layouts = {}
+    for names, row in first_rows.items():
+        # Some writers drop null fields. An unknown field, though, may be a misspelt box.
+        fuller = (other for other in boxed if set(names) <= set(other))
+        all_names = names if has_box[names] else next(fuller, names)
+        layouts[names] = columns.find(all_names, row.origin, renames, with_boxes)
+    return layouts
+
+
+def _marks(sheet: Sheet, names: Sequence[str]) -> set[str]:
+    if not sheet.delimiter:
+        return set()
+    cells = [row[name] for row in sheet.rows for name in names]
+    marks = numbers.decimal_marks(cells)
+    # Semicolons come from places with a decimal comma, where 1.234 may be a thousand and more.
+    if not marks and sheet.delimiter != ";" and not any("," in cell for cell in cells):
+        return {"."}
+    return marks
+
+
+def _texts(row: Fields, layout: Columns) -> list[str]:
+    if layout.is_query_list and isinstance(texts := row[layout.query], list):
+        if not texts or not all(isinstance(text, str) for text in texts):
+            raise row.wrong(layout.query, "a list of sentences")
+        return texts
+    if _FORMULA_ERROR.fullmatch(text := row.text(layout.query)):
+        raise row.wrong(layout.query, "words, not a spreadsheet's error; format the cell as text")
+    return [text]
+
+
+def _photo(row: Fields, layout: Columns, photos: PhotoFinder) -> Photo:
+    if isinstance(cell := row[layout.image], Photo):
+        return cell
+    if layout.is_image_id:
+        return photos.by_number(row.integer(layout.image), row.origin)
+    return photos.by_path(row.text(layout.image), row.origin)
+
+
+def _placed(
+    found: list[boxes.Box], row: Fields, layout: Columns, measure: Callable[[], boxes.Size]
+) -> list[boxes.Box]:
+    """The boxes in pixels, which must lie within the size that the row gives its photo."""
+    try:
+        width, height = map(row.integer, layout.photo_size) if layout.photo_size else measure()
+    except InputError as error:
+        raise error if layout.photo_size else InputError(f"{row.origin}: {error}") from None
+    if layout.whole:
+        found = [boxes.scaled(box, width / layout.whole, height / layout.whole) for box in found]
+    for box in found:
+        boxes.clip_to_photo(boxes.check_box(box, row.origin), (width, height), row.origin)
+    return found
+
+
+def _check_no_other_box(row: Fields, layout: Columns) -> None:
+    """An empty box is a label, "nothing fits", so it must not be a box that was overlooked."""
+    for names in _other_places(tuple(row.values), layout.box):
+        cells = " ".join(str(row.values[name]) for name in names)
+        values = re.findall(r"(?<![\w.])\d+(?:\.\d+)?", cells)
+        is_filled = len(names) == 1 or not any(is_empty(row.values[name]) for name in names)
+        if is_filled and len(values) >= 4 and any(map(float, values)) and "/" not in cells:
+            raise InputError(
+                f"{row.origin}: {some_of(layout.box)} is empty, which means that nothing fits, but "
+                f"{some_of(names)} holds {brief(cells, str)}. Give every box in the same way, or "
+                "name the only box to be read with --columns, as in box_xyxy=COLUMN."
+            )
+
+
+@functools.lru_cache
+def _other_places(names: tuple[str, ...], taken: tuple[str, ...]) -> list[tuple[str, ...]]:
+    single = [(name,) for name in names if _MAY_HOLD_A_BOX.match(columns.plain(name))]
+    return [place for place in columns.box_columns(names) + single if place != taken]
+
+
+def _unpack(cell: Any) -> list[list[Any]]:
+    """The numbers of each box in a list, or in text such as "[1, 2, 3, 4]" or "1 2 3 4"."""
+    if isinstance(cell, str):
+        return [_BETWEEN_NUMBERS.split(box.strip("[]() \n")) for box in _BETWEEN_BOXES.split(cell)]
+    if not isinstance(cell, list):
+        return [[cell]]
+    return cell if all(isinstance(box, list) for box in cell) else [cell]
+
+
 def _number(name: str, cell: Any, marks: set[str], origin: str) -> float:
+    if type(cell) is float:
+        return cell
     try:
         return numbers.parse_number(str(cell).strip(), marks if isinstance(cell, str) else {"."})
     except ValueError as error:
-        raise InputError(f"{origin}: {name} is {reprlib.repr(cell)}, {error}.") from error
+        raise InputError(f"{origin}: {name} is {brief(cell)}, {error}.") from error

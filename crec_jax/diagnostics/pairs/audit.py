@@ -19,7 +19,7 @@ from crec_jax.diagnostics.suite import FACTORS, Pair, Side
 from crec_jax.reporting.table import Table
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.files import write_atomically
-from input_pipeline.sources import tables
+from input_pipeline.sources import sheets
 from input_pipeline.sources.fields import Fields
 from input_pipeline.text import split_words
 
@@ -132,13 +132,15 @@ def _kappa(first: dict[str, bool], second: dict[str, bool]) -> float | None:
 
 def _rows(path: epath.Path) -> list[Fields]:
     """The rows below the header, which may stand under a title and have any usual delimiter."""
-    *_, rows = tables.csv_table(
+    sheet = sheets.read_csv(
         path,
         lambda cells: all(list(map(_column, cells)).count(name) == 1 for name in _NEEDED),
         f"the columns {', '.join(_NEEDED)}, once each, as in the sheet that --audit writes",
         is_ragged=True,
     )
-    return [Fields({_column(k): cell for k, cell in r.values.items()}, r.origin) for r in rows]
+    return [
+        Fields({_column(k): cell for k, cell in r.values.items()}, r.origin) for r in sheet.rows
+    ]
 
 
 def _column(cell: str) -> str:

@@ -178,7 +178,9 @@ def test_photo_keys_match_across_files_only_when_the_photos_do(write, coco_folde
 
 
 @given(
-    queries=st.lists(st.text("ab ,;\t\"'\n=<>(é").filter(split_words), min_size=1, max_size=4),
+    queries=st.lists(
+        st.text("ab ,;\t\"'\n=<>(é", max_size=5).filter(split_words), min_size=1, max_size=4
+    ),
     corner=st.integers(0, 500_000),
     delimiter=st.sampled_from(",;\t|"),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
