@@ -47,8 +47,10 @@ def _load_workdir(name: str, dtype: str, max_tokens: int) -> tuple[Subject, Coll
 
     workdir = Workdir.named(name)
     seen = workdir.read_training_photos() or ()
-    if workdir.read_run().config.family != "lvlm":
-        return BoxSubject(TrainedModel.load(name, {"dtype": dtype})), seen
+    if (config := workdir.read_run().config).family != "lvlm":
+        config.dtype = "float32"
+        trained = TrainedModel.load(name, {"dtype": dtype})
+        return BoxSubject(trained, workdir.read_family(config).model), seen
     from crec_jax.lvlm.adapter import load_adapter
 
     base, adapter = load_adapter(name)

@@ -23,9 +23,6 @@ class Change(NamedTuple):
     is_factor: bool
 
 
-Edit = Change
-
-
 def selective_edit_consistency(edits: Sequence[Change]) -> float:
     """The share of the edits that belong to the factor; 0 when nothing changed."""
     return sum(edit.is_factor for edit in edits) / (len(edits) + EPSILON)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from crec_jax.commands.subjects import load_subject
 from crec_jax.diagnostics.attribution import Features, Probe, grid_regions
 from crec_jax.diagnostics.diagnose import Settings, diagnose
 from crec_jax.diagnostics.examination import balanced_order
@@ -180,3 +181,13 @@ def test_a_workdir_gets_the_predictors_answers(suite, tiny_workdir, capsys):
     [result] = Predictor.load(tiny_workdir).predict(side.photo.load(), side.phrase)
     assert str([round(value) for value in result.best_box]) in line["sides"][1]["output"]
     assert line["sides"][1]["output"].startswith("Found" if result.found else "Not found")
+
+
+def test_a_workdirs_gradients_are_those_of_float32_whatever_its_type(suite, tiny_workdir):
+    side, found = read_suite(suite)[0].sides[0], []
+    for dtype in ("float32", "bfloat16"):
+        subject, _ = load_subject(str(tiny_workdir), "auto", dtype, 1)
+        probe = subject.probe(side, [True, side.box, None], "verdict")
+        found.append(probe.evaluate([layer.values for layer in probe.layers])[1][0])
+    assert found[0].any()
+    np.testing.assert_array_equal(*found)

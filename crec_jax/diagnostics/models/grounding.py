@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,8 +32,9 @@ _OF_BOXES = ("owlvit", "siglip", "colors")
 class BoxSubject:
     """See `Subject`. An output is the fields of a `sec.BoxOutput`."""
 
-    def __init__(self, trained: TrainedModel) -> None:
-        self._trained, self._family = trained, trained.family
+    def __init__(self, trained: TrainedModel, in_float32: nn.Module) -> None:
+        """`in_float32` is the same network, for its gradients: bfloat16 would blur them."""
+        self._trained, self._family, self._model = trained, trained.family, in_float32
         self._reads_pixels = trained.config.family == "grid"
         self._runner = Runner(trained.family, 1, 1, jax.local_devices()[:1])
         self._weights = self._runner.place(trained.weights)
@@ -94,7 +96,7 @@ class BoxSubject:
     def text(self, output: list[Any]) -> str:
         return " ".join(sec.BoxOutput(*output).parts()).rstrip()
 
-    def edits(self, pair: Pair, outputs: Sequence[list[Any]]) -> list[sec.Edit]:
+    def edits(self, pair: Pair, outputs: Sequence[list[Any]]) -> list[sec.Change]:
         return sec.box_edits(pair, sec.BoxOutput(*outputs[0]), sec.BoxOutput(*outputs[1]))
 
     def is_right(self, side: Side, output: list[Any]) -> bool:
@@ -125,7 +127,7 @@ class BoxSubject:
         return maps
 
     def _encode(self, weights: Weights, photo: dict[str, Any]) -> Any:
-        return self._family.model.apply(nest(weights), photo, False, method="encode_photos")
+        return self._model.apply(nest(weights), photo, False, method="encode_photos")
 
     def _scores(
         self,
@@ -145,9 +147,7 @@ class BoxSubject:
             given = {name: x[None] for name, x in zip(_OF_BOXES, values, strict=True)}
             given["colors"] = given["colors"] ** 2 + 1e-12
             features = self._encode(weights, photo | given)
-        outputs: Any = self._family.model.apply(
-            nest(weights), features, query, False, method="answer"
-        )
+        outputs: Any = self._model.apply(nest(weights), features, query, False, method="answer")
         verdict = sign * counterfactual_logit(outputs.word_logits, query["word_mask"])[0, 0]  # type: ignore[arg-type]
         scores = jnp.stack([verdict, outputs.box_logits[0, 0, chosen]])
         return scores, (scores, outputs.box_logits[0, 0].argmax())
