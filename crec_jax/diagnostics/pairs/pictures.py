@@ -33,9 +33,6 @@ class Entity:
     is_crowd: bool = False
 
 
-Thing = Entity
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Picture:
     """A photo and its objects."""
