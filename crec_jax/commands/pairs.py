@@ -6,6 +6,7 @@ import logging
 
 from etils import epath
 
+from crec_jax.commands import flags
 from crec_jax.diagnostics import suite
 from crec_jax.diagnostics.pairs import audit, language_model, pipeline, summary
 from crec_jax.diagnostics.pairs.pictures import Picture
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--output", metavar="FILE", help="the .jsonl file to write")
     add("--images", metavar="DIR", help="the folder of photos (default: each source file's)")
+    flags.add_columns_argument(parser)
     add("--seed", type=int, default=0, help="the same seed gives the same file (default: 0)")
     add("--high-minimality", action="store_true", help="keep only pairs that pass every check")
 
@@ -153,7 +155,7 @@ def _make(args: argparse.Namespace, drops: pipeline.Drops) -> list[suite.Pair]:
 
 
 def _records(args: argparse.Namespace) -> list[Record]:
-    records = read_annotations(args.annotations, args.images)
+    records = read_annotations(args.annotations, args.images, args.columns)
     splits = list(dict.fromkeys(record.split for record in records))
     if records and args.split and args.split not in splits:
         raise InputError(f"--split is {args.split}, but --annotations has only {some_of(splits)}.")
