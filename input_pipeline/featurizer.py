@@ -20,7 +20,10 @@ class View(NamedTuple):
 
 
 class Featurizer(Protocol):
-    """Runs in data workers, so it is picklable and uses NumPy alone. Every shape is static."""
+    """Runs in data workers, so it is picklable and uses NumPy alone. Every shape is static.
+
+    One whose `view` loads the photo sets `reads_photos = True`, and the loader fetches them ahead.
+    """
 
     def view(self, photo: Photo, rng: np.random.Generator | None, may_mirror: bool = True) -> View:
         """Augments with `rng`, or not at all without one.

@@ -13,10 +13,10 @@ from input_pipeline.text import Words, mirror_words
 _SIDES = ("left", "right")
 # Clock faces, compass points, writing, and sides that are abbreviated or in another language.
 _UNSWAPPED = re.compile(
-    r"o?clockwise|(counter|anti)clockwise|o+c+lo?c?k|ocl\w*|pm|am|"
+    r"o?clockwise|(counter|anti)clockwise|o+c+k?l\w*|pm|am|"
     r"(north|south|far|mid)?(east|west)(ern|ward|wards|most)?|[ns][ew]|starboard|port|"
     r"says?|saying|reads?|written|writing|words?|letters?|lettering|text|numbers?|"
-    r"[lr]|[lr]hs?|[tbu][lr]|l[ft]|rt|rg?h?t|rite\w*|rig|ryte?|"
+    r"[lr]|[lr]hs?|[tbu][lr]|l[eft]|lepht|rg?h?t|ri[ght]\w*|ryte?|"
     r"izquierd[ao]|derech[ao]|gauche|droite?|links|rechts|sinistra|destra|esquerda|direita"
 )
 _ORDINAL = re.compile(r"\d+(st|nd|rd|th)")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from input_pipeline.vocabulary import Vocabulary
 @dataclasses.dataclass(frozen=True)
 class PixelFeaturizer:
     """Scale is jittered inside one canvas, since each canvas size would be another compile."""
+
+    reads_photos: ClassVar[bool] = True
 
     vocabulary: Vocabulary
     image_size: int

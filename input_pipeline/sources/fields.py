@@ -44,8 +44,9 @@ class Fields:
             return value
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             is_number = not isinstance(value, bool) or allowed == range(2)
-            if is_number and float(value) == int(value) and int(value) in allowed:
-                return int(value)
+            whole = int(value.removesuffix(".0") if isinstance(value, str) else value)
+            if is_number and float(value) == float(whole) and whole in allowed:
+                return whole
         limit = f" to {allowed[-1]}" if allowed.stop < 2**63 else ""
         raise self.wrong(name, f"a whole number from {allowed.start}{limit}")
 

@@ -11,7 +11,7 @@ from etils import epath
 from input_pipeline.errors import InputError, brief
 from input_pipeline.sources import columns, files
 from input_pipeline.sources.fields import Fields
-from input_pipeline.sources.splits import split_name
+from input_pipeline.sources.splits import split_name, split_order
 
 # Says how well some names would do as a header; 0 when they wouldn't.
 Rating = Callable[[Sequence[str]], int]
@@ -91,7 +91,7 @@ def _named_lists(file: Fields) -> Iterator[Fields]:
     wrapper = next((name for name in _WRAPPERS if name in lists), None)
     if not lists:
         yield file
-    for name in [wrapper] if wrapper else lists:
+    for name in [wrapper] if wrapper else sorted(lists, key=split_order):
         for index, values in enumerate(lists[name]):
             row = Fields(values, f"{file.origin}, {brief(name, str)}[{index}]")
             if split := file.values.get("split") if wrapper else split_name(name):

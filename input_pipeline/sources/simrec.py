@@ -10,7 +10,7 @@ from input_pipeline.errors import InputError, brief
 from input_pipeline.records import AttributeType, Photo, Record
 from input_pipeline.sources.fields import Fields
 from input_pipeline.sources.photos import NamedPhoto, PhotoFinder
-from input_pipeline.sources.splits import split_name
+from input_pipeline.sources.splits import split_name, split_order
 from input_pipeline.text import Words
 
 _PAIR_FIELDS = frozenset({"query", "neg", "cf_id"})
@@ -20,8 +20,7 @@ _ATTRIBUTE_IDS = range(min(AttributeType), max(AttributeType) + 1)
 def read(splits: dict[str, Any], path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
     """The records of a parsed file: one per sentence of a plain row, one per row of a pair."""
     file = Fields(splits, str(path))
-    # JSON objects have no order, so the records' order mustn't depend on it.
-    for name in sorted(splits, key=lambda name: (split_name(name) != "train", split_name(name))):
+    for name in sorted(splits, key=split_order):
         split = split_name(name)
         for index, values in enumerate(file.items(name)):
             row = Fields(values, f"{file.origin}, {brief(name, str)}[{index}]")

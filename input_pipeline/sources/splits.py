@@ -29,6 +29,11 @@ def split_name(written: str) -> str:
     return _USUAL.get("".join(split_words(written)), written.strip())
 
 
+def split_order(written: str) -> tuple[bool, str]:
+    """A sorting key. JSON objects have no order, so the records' order mustn't depend on it."""
+    return split_name(written) != "train", split_name(written)
+
+
 def split_in_name(path: str) -> str | None:
     """The one split that a file's name holds, or else that its folder's name is."""
     file = pathlib.PurePosixPath(path)

@@ -55,6 +55,40 @@ def test_every_mode_gives_its_rgb_twin(name):
     np.testing.assert_array_equal(images.load_image(image), twin)
 
 
+def test_a_narrow_16_bit_range_is_stretched():
+    levels = np.arange(256).reshape(16, 16)
+    data = encode(Image.fromarray((51200 + 3 * levels).astype(np.uint16)))
+    np.testing.assert_array_equal(np.asarray(images.decode(data, ""))[..., 0], levels)
+
+
+def test_a_png_with_a_large_colour_profile():
+    data = encode(Image.fromarray(RGB), icc_profile=bytes(3_000_000))
+    np.testing.assert_array_equal(images.decode(data, ""), RGB)
+
+
+def test_heic_is_read_upright():
+    upright = Image.new("RGB", (96, 64))
+    upright.paste("white", (0, 0, 32, 32))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = encode(upright.rotate(90, expand=True), "HEIF", exif=exif.tobytes(), quality=95)
+    assert images.upright_size(data, "") == (96, 64)
+    assert np.abs(np.asarray(images.decode(data, ""), int) - upright).mean() < 3
+    with pytest.raises(InputError, match="cut off"):
+        images.decode(data[:-40], "cut off")
+
+
+def test_bytes_and_open_files(tmp_path):
+    written, path = io.BytesIO(), tmp_path / "a.png"
+    Image.fromarray(RGB).save(written, "PNG")
+    path.write_bytes(written.getvalue())
+    with path.open("rb") as file:
+        for image in (written, written.getvalue(), file):
+            np.testing.assert_array_equal(images.load_image(image), RGB)
+    with path.open() as file, pytest.raises(InputError, match="open as text"):
+        images.load_image(file)
+
+
 def test_a_cmyk_jpeg_is_not_inverted():
     data = encode(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG")
     assert images.decode(data, "").getpixel((0, 0)) == pytest.approx((255, 0, 0), abs=2)

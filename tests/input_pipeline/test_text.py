@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from input_pipeline import text
 from input_pipeline.errors import InputError
+from input_pipeline.mirroring import can_mirror
 
 
 @pytest.mark.parametrize(
@@ -68,3 +69,27 @@ def test_mirroring_swaps_only_the_sides(query, mirrored):
 def test_mirroring_twice_changes_nothing(query):
     words = tuple(query.split())
     assert text.mirror_words(text.mirror_words(words)) == words
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        *["donut at 3 o'clock", "9:00 donut", "three o clock", "donut at nine", "3pm pizza"],
+        *["man right behind the dog", "right in front", "cup right side up", "food left on plate"],
+        *["rite zebra", "rihgt cow", "lft man", "guy on r", "rith", "farrightman", "lefty"],
+        *["north-east donut", "sign that says stop", "perro a la izquierda", "左 猫"],
+    ],
+)
+def test_a_doubtful_query_is_not_mirrored(query):
+    assert not can_mirror(text.split_words(query))
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        *["left man in bright shirt", "man on the right in red", "2nd from right", "left clock"],
+        *["red circle right of the square", "topleft traffic light", "two dogs", "zebra right"],
+    ],
+)
+def test_a_plain_query_is_mirrored(query):
+    assert can_mirror(text.split_words(query))

@@ -67,6 +67,13 @@ def test_the_command_gives_the_same_records_and_photos(
     assert again[1].origin.endswith("pairs.json, train[1]")
 
 
+def test_the_command_refuses_a_box_outside_its_photo(write, coco_folder, tmp_path):
+    path = write("a.json", {"val": [{"iid": 9, "bbox": [10, 20, 30, 400], "refs": ["dog"]}]})
+    flags = {"images": coco_folder, "columns": None, "output": tmp_path / "pack"}
+    with pytest.raises(InputError, match=r"val\[0\].*outside its 640 x 200"):
+        pack.run(argparse.Namespace(annotations=[path], **flags))
+
+
 def test_boxes_keep_every_digit(records, tmp_path):
     thirds = [dataclasses.replace(records[0], box=(1 / 3, 2 / 3, 100 / 3, 200 / 3))]
     thirds.append(records[0].with_boxes([(1, 2, 30, 40), (5, 6, 70, 80)]))

@@ -5,6 +5,7 @@ import pytest
 from scipy import ndimage
 
 from crec_jax.reporting import text_only
+from input_pipeline.mirroring import can_mirror
 from input_pipeline.records import AttributeType
 from input_pipeline.sources.scene_queries import scene_records
 from input_pipeline.sources.scenes import COLORS, make_scene
@@ -80,3 +81,7 @@ def test_scenes_follow_the_seed_and_splits_share_none(records):
     ]
     assert not scenes(records) & scenes(scene_records("val", 100, 1, 0))
     assert not scenes(records) & scenes(scene_records("train", 100, 1, 1))
+
+
+def test_every_query_can_be_mirrored():
+    assert all(can_mirror(row.query) for row in scene_records("train", 200, 8, 0))

@@ -48,6 +48,8 @@ SAVED = {
     "R's NA": CLEAN.replace(",,,,,", ",NA,NA,NA,NA,"),
     "line break in a cell": CLEAN.replace("red café", '"red,\ncafé"'),
     "joined files": CLEAN.replace("\nb.", "\n\ufeffimage,query,x1,y1,x2,y2,split\nb."),
+    "a mask": CLEAN.replace("\n", ",mask\n", 1).replace("n\nb", "n," + "1 " * 10**5 + "\nb")[:-1]
+    + ",",
     "windows path": CLEAN.replace("a.jpg", ".\\a.jpg"),
 }
 
@@ -68,6 +70,8 @@ def test_a_csv_as_people_save_it_gives_the_clean_records(write, plain, clean, na
         ("left,top,width,height", "10,20,30,40"),
         ("x,y,w,h", "10,20,30,40"),
         ("width,height,bbox_x,bbox_y,bbox_width,bbox_height", "640,480,10,20,30,40"),
+        ("width,height,x,y,box_width,box_height", "640,480,10,20,30,40"),
+        ("image_width,image_height,x,y,w,h", "640,480,10,20,30,40"),
         ("cx,cy,width,height", "25,40,30,40"),
         ("box_xyxy", '"[10, 20, 40, 60]"'),
         ("bbox_xywh", "10 20 30 40"),
@@ -101,6 +105,13 @@ def test_column_names_give_the_convention(write, names, cells):
         (HEADER + "a.jpg,cat,#N/A,#N/A,#N/A,#N/A", "not a number"),
         (HEADER + "a.jpg,cat,1,2,30%,40", "x2 is '30%'"),
         (HEADER + "a.jpg,cat,0.1,0.2,0.5,0.9", "not fractions"),
+        (HEADER + "a.jpg,cat,-0.001,0.2,1.002,0.9", "not fractions"),
+        ("image,query,width,height,x,y,w,h\n", "either 'width' or 'w'"),
+        ("image,query,x,y,obj_w,obj_h,width,height\n", "--columns width=obj_w,height=obj_h"),
+        (HEADER + 'a.jpg,"cat,1,2,30,40\nb.jpg,dog",5,6,30,40', "line 2.*stray quote"),
+        ("image,query,x1,y1,x2,y2,box_xywh\na.jpg,cat,5,6,30,40,", "line 2.*y2 holds"),
+        ("image,query,box_xyxy,x,y,w,h\na.jpg,cat,,5,6,30,40", "line 2.*x, y, w, h holds"),
+        (CLEAN.replace("é", "e").encode("utf-16-le"), "not UTF-8"),
         (HEADER + "a.jpg,cat,0,0,0,0", "Leave the box empty"),
         (HEADER + "a.jpg,cat,50,50,20,20", "no area"),
         (HEADER + 'a.jpg,cat,1,2,"1,234",40', "thousands separator"),
@@ -134,6 +145,7 @@ def test_json_lines_and_a_json_list(write, plain, clean, empty):
         ('{"image": "a.jpg"', "not valid JSON"),
         ("[1]", "expected an object"),
         ('{"image": "a.jpg", "query": "cat", "bbox": [1, 2, 3, 4]}', "column names must say"),
+        ('{"image": "a.jpg", "query": "a", "box_xyxy": null, "bbox": [1, 2, 3, 4]}', "bbox holds"),
         ('{"image": "a.jpg", "query": "cat", "x1": 5}', "four numbers"),
         ('{"image": "a.jpg", "query": "cat", "box_xyxy": [1, 2, 3]}', "four numbers"),
         ('{"image": "a.jpg", "query": ["cat", "dog"], "box_xyxy": null}', "expected some text"),
@@ -154,6 +166,33 @@ def test_none_one_or_several_boxes(write, count):
         [record] = read_annotations([path])
         assert (record.boxes, record.box) == (boxes, boxes[0] if boxes else None)
         assert dataclasses.replace(record, box=None) == record.with_boxes([])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"train": [ROW]},
+        {"version": 2, "annotations": [ROW]},
+        {"0": ROW},
+        {name: {"0": cell} for name, cell in ROW.items()},
+        {name: [cell] for name, cell in ROW.items()},
+        {"columns": list(ROW), "index": [0], "data": [list(ROW.values())]},
+        ROW,
+    ],
+)
+def test_json_as_scripts_and_data_frames_save_it(write, plain, clean, content):
+    assert plain(read_annotations([write("own.json", content)])) == clean[:1]
+
+
+@pytest.mark.parametrize("filler", ["x", "?", "1 "])
+@pytest.mark.parametrize("place", range(4))
+def test_a_message_echoes_at_most_a_line_of_a_cell(write, filler, place):
+    cells = ["a.jpg", "cat", "5 6 30 40", "a.jpg"]
+    cells[place] = filler * 1999
+    table = f"image,query,box_xyxy,{cells.pop()}\n{','.join(cells)},\n,,,!"
+    with pytest.raises(InputError) as caught:
+        read_annotations([write("own.csv", table)])
+    assert filler * 101 not in str(caught.value)
 
 
 def test_a_row_without_a_split_does_not_slip_into_training(write):
