@@ -9,6 +9,9 @@ from numpy.typing import ArrayLike
 
 RESAMPLES = 1000
 
+Resampled = Float[np.ndarray, " 1+RESAMPLES"]  # A figure on the sample, then on each resample.
+Statistic = Callable[[Float[np.ndarray, " R"]], float]
+
 
 class Estimate(NamedTuple):
     """A figure with its 95% interval, and the number of rows that it is taken over."""
@@ -17,12 +20,12 @@ class Estimate(NamedTuple):
     interval: tuple[float, float] | None  # None also when they all lie on one photo.
     rows: int
 
-    def text(self, decimals: int = 1) -> str:
-        """As in "81.2 (78.0, 84.1)"."""
+    def text(self, decimals: int = 1, sign: str = "") -> str:
+        """As in "81.2 (78.0, 84.1)". A `sign` of "+" suits a difference."""
         if self.value is None:
             return "-"
-        bounds = ", ".join(f"{bound:.{decimals}f}" for bound in self.interval or ())
-        return f"{self.value:.{decimals}f}" + (f" ({bounds})" if bounds else "")
+        bounds = ", ".join(f"{bound:{sign}.{decimals}f}" for bound in self.interval or ())
+        return f"{self.value:{sign}.{decimals}f}" + (f" ({bounds})" if bounds else "")
 
 
 class Bootstrap:
@@ -39,44 +42,56 @@ class Bootstrap:
 
     def mean(self, values: ArrayLike, where: ArrayLike = True) -> Estimate:
         """The mean of one value a row, over the rows that `where` picks."""
-        picked = self._picked(where)
-        values = np.asarray(values, np.float64)[picked]
+        return self.summary(self.means(values, where), where)
+
+    def means(self, values: ArrayLike, counts: ArrayLike = True) -> Resampled:
+        """The mean in each resample. `counts` picks the rows, or says how often each counts."""
+        picked = self._picked(counts)
+        weights = np.broadcast_to(np.asarray(counts, np.float64), picked.shape)[picked]
         total, count = (
             self._draws @ np.bincount(self._photo[picked], x, self._draws.shape[1])
-            for x in (values, None)
+            for x in (weights * np.asarray(values)[picked], weights)
         )
-        return self._summary(total / np.where(count > 0, count, np.nan), picked)
+        return total / np.where(count > 0, count, np.nan)
 
     def auroc(self, scores: ArrayLike, labels: ArrayLike, where: ArrayLike = True) -> Estimate:
         """The chance that a row with a true label scores above one without; a tie counts half."""
+        return self.summary(self.aurocs(scores, labels, where), where)
+
+    def aurocs(self, scores: ArrayLike, labels: ArrayLike, where: ArrayLike = True) -> Resampled:
+        """The AUROC in each resample."""
         picked = self._picked(where)
         levels, level = np.unique(np.asarray(scores)[picked], return_inverse=True)
         # Not scikit-learn's, which would sort again for each resample.
         bins = 2 * level + np.asarray(labels, bool)[picked]
+        if len(np.unique(bins % 2)) < 2:
+            return np.full(len(self._draws), np.nan)
 
         def area(weights: np.ndarray) -> float:
             low, high = np.bincount(bins, weights, 2 * len(levels)).reshape(-1, 2).T
             pairs = low.sum() * high.sum()
             return (high * (low.cumsum() - low / 2)).sum() / pairs if pairs else np.nan
 
-        return self.estimate(area, where)
+        return self._resample(area, where)
 
-    def estimate(
-        self, statistic: Callable[[Float[np.ndarray, " R"]], float], where: ArrayLike = True
-    ) -> Estimate:
+    def estimate(self, statistic: Statistic, where: ArrayLike = True) -> Estimate:
         """Any statistic of the picked rows, given how often each is drawn. NaN means undefined."""
-        picked = self._picked(where)
-        photos = self._photo[picked]
-        return self._summary(np.array([statistic(draw[photos]) for draw in self._draws]), picked)
+        return self.summary(self._resample(statistic, where), where)
 
-    def _picked(self, where: ArrayLike) -> np.ndarray:
-        return np.broadcast_to(np.asarray(where, bool), self._photo.shape)
-
-    def _summary(self, figures: np.ndarray, picked: np.ndarray) -> Estimate:
-        rows = int(picked.sum())
+    def summary(self, figures: Resampled, counts: ArrayLike = True) -> Estimate:
+        """A figure's interval. For a paired one, give the difference of two methods' figures."""
+        picked = self._picked(counts)
+        rows = int(np.broadcast_to(counts, picked.shape).sum())
         if np.isnan(figures[0]):
             return Estimate(None, None, rows)
         if len(np.unique(self._photo[picked])) < 2:
             return Estimate(float(figures[0]), None, rows)
         low, high = np.nanpercentile(figures[1:], [2.5, 97.5]).tolist()
         return Estimate(float(figures[0]), (low, high), rows)
+
+    def _resample(self, statistic: Statistic, where: ArrayLike) -> Resampled:
+        photos = self._photo[self._picked(where)]
+        return np.array([statistic(draw[photos]) for draw in self._draws])
+
+    def _picked(self, where: ArrayLike) -> np.ndarray:
+        return np.broadcast_to(np.asarray(where, bool), self._photo.shape)
