@@ -1,4 +1,4 @@
-"""Scores a trained model against baselines, and writes a report."""
+"""Scores a trained model, or any model's answers, against baselines, and writes a report."""
 
 import argparse
 
@@ -13,6 +13,11 @@ from input_pipeline.sources.splits import split_name
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's flags."""
     model_flags.add_arguments(parser)
+    parser.add_argument(
+        "--predictions",
+        metavar="FILE",
+        help="score this table of image, query and box_xyxy, or predict's output, without a model",
+    )
     flags.add_data_arguments(parser)
     parser.add_argument(
         "--split",
@@ -31,17 +36,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Without `--annotations`, evaluates on the data that the workdir's config names."""
+    if args.predictions is not None:
+        _score_file(args)
+        return
     output = epath.Path(args.output).expanduser() if args.output else None
-    if output and output.exists() and not output.is_dir():
-        raise InputError(f"--output {output} is a file; expected a folder.")
     devices.join_cluster(args)
     devices.cache_compiles()
     from crec_jax.evaluation import study
     from crec_jax.inference.workdir import Workdir
 
     model, workdir = model_flags.load(args), Workdir.named(args.workdir)
-    chosen = study.choose_splits(model.config, args.annotations, args.images, args.split)
+    chosen = study.choose_splits(
+        model.config, args.annotations, args.images, args.columns, args.split
+    )
     seen = workdir.read_training_photos()
-    study.study(
-        model, workdir.path.name if args.workdir else "the shipped model", chosen, seen, output
+    name = workdir.path.name if args.workdir else "the shipped model"
+    study.study(model, name, chosen, seen, output)
+
+
+def _score_file(args: argparse.Namespace) -> None:
+    if not args.predictions:  # An unset shell variable must not stand for the shipped model.
+        raise InputError("--predictions is empty; name a file, or leave it out to run a model.")
+    if args.workdir is not None or args.overrides or args.distributed or args.coordinator:
+        raise InputError(
+            "--predictions runs no model, so it takes no --workdir, --config or other hosts."
+        )
+    if not args.annotations:
+        raise InputError("--predictions needs the right answers: give --annotations FILE.")
+    from crec_jax.evaluation.predictions import evaluate_predictions
+
+    evaluate_predictions(
+        args.predictions,
+        args.annotations,
+        args.images,
+        splits=args.split,
+        columns=args.columns,
+        output=args.output,
     )

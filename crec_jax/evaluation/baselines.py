@@ -15,10 +15,11 @@ def baselines(split: Answered) -> dict[str, Decisions]:
     guess = rng.integers([len(row.query) for row in records])
     is_guessed = guess == np.array([row.attribute_index for row in records])
     methods = {"random": Decisions(coin, coin >= 0.5, is_named=is_guessed)}
-    for threshold in THRESHOLDS:
-        methods[f"confidence_{threshold}"] = Decisions(
-            split.confidence, split.confidence >= threshold, split.decisions.iou
-        )
+    if (confidence := split.confidence) is not None:
+        for threshold in THRESHOLDS:
+            methods[f"confidence_{threshold}"] = Decisions(
+                confidence, confidence >= threshold, split.decisions.iou
+            )
     if (risk := text_only.cross_validate(records)) is not None:
         methods["text_only"] = Decisions(1 - risk, risk <= 0.5)
     if split.shuffled:

@@ -10,39 +10,70 @@ import jax
 import numpy as np
 from clu import metrics
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from crec_jax.inference.result import Result
-from crec_jax.reporting.bootstrap import Bootstrap
+from crec_jax.reporting.bootstrap import Bootstrap, Resampled
 from input_pipeline import boxes
-from input_pipeline.records import AttributeType, Record
+from input_pipeline.records import AttributeType, Photo, Record
 
 Column = Float[np.ndarray, " R"]
 Flags = Bool[np.ndarray, " R"]
 Scores = dict[str, Any]  # A split's entry in results.json.
-Shares = dict[str, tuple[np.ndarray, Flags]]  # Each row's credit, and whether the row counts.
+Shares = dict[str, tuple[np.ndarray, np.ndarray]]  # Each row's credit, and how often it counts.
+
+NO_BOX = (0.0, 0.0, 0.0, 0.0)  # The `best_box` of an answer that gives none.
+SURE = 0.8  # The `box_probability` from which a user might act on a box unseen.
+# Each size starts at this share of the photo. Models resize photos, so pixels would say little.
+SIZES = {"small": 0.0, "medium": 0.03, "large": 0.2}
+FIGURES = {
+    "acc_box": "Acc-Box",
+    "acc_cls": "Acc-Cls",
+    "acc_cf": "Acc-Cf",
+    "auroc": "AUROC",
+    "pair_accuracy": "Pair accuracy",
+    "pair_ranking": "Pair ranking",
+    "no_target_accuracy": "No-target accuracy, N-acc",
+    "target_accuracy": "Target accuracy, T-acc",
+    "word_accuracy": "Right word named",
+    "precision_at_f1": "Pr@(F1=1, IoU>=0.5)",
+    "multi_target_accuracy": "Several targets, all right",
+    "acc_box_75": "Acc-Box@0.75",
+    "acc_box_90": "Acc-Box@0.9",
+    "sure_share": "Sure of the box",
+    "sure_acc_box": "Acc-Box when sure",
+    "candidate_recall": "Boxes within reach",
+}
 
 
 class Decisions(NamedTuple):
     """What a method, the model or a baseline, makes of each row. None is what it can't say."""
 
-    score: Column  # Higher for a likelier match.
+    score: Column | None  # Higher for a likelier match.
     is_found: Flags
-    iou: Column | None = None  # Of its likeliest box with the true one; 0 for a counterfactual.
+    iou: Column | None = None  # Of its likeliest box with the nearest true one, or 0.
     is_named: Flags | None = None  # The word that it blames is the edited one.
+    is_complete: Flags | None = None  # Its boxes are the true ones, with none to spare.
+    is_sure: Flags | None = None
+    reach: Column | None = None  # The share of the true boxes that its candidates cover.
 
     @classmethod
-    def of(cls, records: Sequence[Record], results: Sequence[Result]) -> Self:
-        """Judges a model's results, which were made without knowing the edited word."""
-        rows = [
-            (
-                result.probability,
-                result.found,
-                boxes.iou(result.best_box, row.box) if row.box else 0.0,
-                result.mismatch is not None and result.mismatch == edited_word(row),
-            )
-            for row, result in zip(records, results, strict=True)
-        ]
-        return cls(*map(np.array, zip(*rows, strict=True)))
+    def of(cls, records: Sequence[Record], results: Sequence[Result | None]) -> Self:
+        """Judges results that were made without knowing the edited word. None is wrong."""
+        judged = (_judge(*pair) for pair in zip(records, results, strict=True))
+        score, is_found, iou, is_named, is_complete, is_sure = map(
+            np.array, zip(*judged, strict=True)
+        )
+        given = [result for result in results if result]
+        names_words = any(x.mismatch is not None for x in given) or all(x.found for x in given)
+        return cls(
+            None if np.isnan(score).any() else score,
+            is_found,
+            iou,
+            is_named if names_words else None,
+            is_complete,
+            is_sure if any(x.box_probability is not None for x in given) else None,
+        )
 
     def papers_shares(self, is_true: Flags) -> Shares:
         """Acc-Box, Acc-Cls and Acc-Cf (section 3.2), row by row."""
@@ -93,35 +124,47 @@ class Answered:
     """A split with a model's answers: what the scores, the report and the exports are made from."""
 
     records: Sequence[Record]
-    results: Sequence[Result]
-    confidence: Column  # The box head's.
-    told_logit: Column  # The log-odds of a counterfactual, when told the edited word.
+    results: Sequence[Result | None]  # None for a row that wasn't answered.
+    sizes: Mapping[Photo, boxes.Size] = dataclasses.field(default_factory=dict)  # Where known.
+    # The rest takes a model at hand, and not only its answers.
+    confidence: Column | None = None  # The box head's.
+    told_logit: Column | None = None  # The log-odds of a counterfactual, told the edited word.
+    reach: Column | None = None
     accuracies: Accuracies | None = None  # As the hosts added them up.
     shuffled: "Answered | None" = None  # The same queries, each asked of another photo.
 
     @functools.cached_property
     def decisions(self) -> Decisions:
         """The results, judged."""
-        return Decisions.of(self.records, self.results)
+        return Decisions.of(self.records, self.results)._replace(reach=self.reach)
 
     def scores(self, baselines: Mapping[str, Decisions] | None = None) -> Scores:
         """The split's entry in `results.json`."""
         scorer, own = Scorer(self.records), self.decisions
         scores = scorer.score(own, accuracies=self.accuracies)
         scores["photos"] = len({row.photo for row in self.records})
-        # The paper's protocol, which has no calibration.
-        told = Decisions(-self.told_logit, self.told_logit <= 0, own.iou)
-        is_told = scorer.has_edited_word
-        scores["edited_word_given"] = scorer.score(told, is_told) if is_told.any() else None
+        scores["edited_word_given"] = None
+        if self.told_logit is not None and scorer.has_edited_word.any():
+            told = Decisions(-self.told_logit, self.told_logit <= 0, own.iou)  # Uncalibrated.
+            scores["edited_word_given"] = scorer.score(told, scorer.has_edited_word)
         types = np.array([row.attribute_type or 0 for row in self.records])
         scores["by_attribute"] = {
             kind.name.lower(): scorer.score(own, types == kind)
             for kind in AttributeType
             if kind in types
         }
+        sizes = np.array([self._size(row) for row in self.records])
+        scores["by_size"] = {key: scorer.score(own, sizes == key) for key in SIZES if key in sizes}
         if baselines:
             scores["baselines"] = {name: scorer.score(each) for name, each in baselines.items()}
         return scores
+
+    def _size(self, row: Record) -> str:
+        if not row.box or row.photo not in self.sizes:
+            return ""
+        area = np.mean([np.prod(boxes.to_xywh(box)[2:]) for box in row.boxes])
+        share = area / np.prod(self.sizes[row.photo])
+        return [key for key, start in SIZES.items() if share >= start][-1]
 
 
 class Scorer:
@@ -130,43 +173,64 @@ class Scorer:
     def __init__(self, records: Sequence[Record]) -> None:
         self.is_true = true_rows(records)
         self.has_edited_word = np.array([row.attribute_index is not None for row in records])
+        self.bootstrap = Bootstrap([row.photo for row in records])
+        self._targets = np.array([len(row.boxes) for row in records])
         self._partner = _partners(records)
-        self._bootstrap = Bootstrap([row.photo for row in records])
 
-    def shares(self, method: Decisions) -> Shares:
-        """Every figure that is a mean over rows. One that the method can't have counts no row."""
-        is_true, is_found, partner = self.is_true, method.is_found, self._partner
-        is_paired, nowhere = partner >= 0, np.zeros_like(is_true)
-        above = np.greater(method.score[partner], method.score)
-        ties = np.equal(method.score[partner], method.score)
-        shares: Shares = {
-            **method.papers_shares(is_true),
-            "pair_accuracy": (is_found[partner] & ~is_found, is_paired),
-            "pair_ranking": (above + ties / 2, is_paired),
-            "no_target_accuracy": (~is_found, ~is_true),
-            "target_accuracy": (is_found, is_true),
-            "word_accuracy": (nowhere, nowhere),
-        }
-        if method.is_named is not None:
-            shares["word_accuracy"] = (method.is_named, ~is_true & ~is_found & self.has_edited_word)
-        return shares
+    def resample(
+        self, method: Decisions, where: Flags | bool = True
+    ) -> dict[str, tuple[Resampled, np.ndarray]]:
+        """Each figure in every resample, NaN if undefined, and how often each row counts in it."""
+        shares, nothing = self._shares(method), np.zeros_like(self.is_true)
+        figures = {}
+        for name in FIGURES:
+            credit, counts = shares.get(name, (nothing, nothing))
+            counts = counts * where
+            if name == "auroc":
+                figures[name] = self.bootstrap.aurocs(credit, self.is_true, counts), counts
+            else:
+                figures[name] = self.bootstrap.means(100.0 * credit, counts), counts
+        return figures
 
     def score(
         self, method: Decisions, where: Flags | bool = True, accuracies: Accuracies | None = None
     ) -> Scores:
         """The figures over the rows that `where` picks. One that is undefined there is None."""
-        estimates = {
-            name: self._bootstrap.mean(100.0 * values, counts & where)
-            for name, (values, counts) in self.shares(method).items()
-        }
-        estimates["auroc"] = self._bootstrap.auroc(method.score, self.is_true, where)
+        found = {key: self.bootstrap.summary(*x) for key, x in self.resample(method, where).items()}
         papers = (accuracies or Accuracies.of(method, self.is_true, where)).figures()
         return {
-            "count": estimates["acc_cls"].rows,
-            **{name: papers.get(name, estimate.value) for name, estimate in estimates.items()},
-            "intervals": {name: x.interval and list(x.interval) for name, x in estimates.items()},
-            "counts": {name: estimate.rows for name, estimate in estimates.items()},
+            "count": found["acc_cls"].rows,
+            **{name: papers.get(name, estimate.value) for name, estimate in found.items()},
+            "intervals": {name: x.interval and list(x.interval) for name, x in found.items()},
+            "counts": {name: estimate.rows for name, estimate in found.items()},
         }
+
+    def _shares(self, method: Decisions) -> Shares:
+        is_true, is_found, partner = self.is_true, method.is_found, self._partner
+        is_paired, every = partner >= 0, np.ones_like(is_true)
+        shares = method.papers_shares(is_true) | {
+            "pair_accuracy": (is_found[partner] & ~is_found, is_paired),
+            "no_target_accuracy": (~is_found, ~is_true),
+            "target_accuracy": (is_found, is_true),
+        }
+        if (score := method.score) is not None:
+            shares["auroc"] = (score, every)
+            above, ties = np.greater(score[partner], score), np.equal(score[partner], score)
+            shares["pair_ranking"] = (above + ties / 2, is_paired)
+        if method.iou is not None:
+            shares["acc_box_75"] = (method.iou > 0.75, is_true)
+            shares["acc_box_90"] = (method.iou > 0.9, is_true)
+        if method.is_named is not None:
+            shares["word_accuracy"] = (method.is_named, ~is_true & ~is_found & self.has_edited_word)
+        if method.is_complete is not None:
+            shares["precision_at_f1"] = (method.is_complete, every)
+            shares["multi_target_accuracy"] = (method.is_complete, self._targets > 1)
+        if method.is_sure is not None:
+            shares["sure_share"] = (method.is_sure, is_true)
+            shares["sure_acc_box"] = (shares["acc_box"][0], is_true & method.is_sure)
+        if method.reach is not None:
+            shares["candidate_recall"] = (method.reach, self._targets)
+        return shares
 
 
 def true_rows(records: Sequence[Record]) -> Flags:
@@ -177,6 +241,38 @@ def true_rows(records: Sequence[Record]) -> Flags:
 def edited_word(row: Record) -> str | None:
     """The word in which the row differs from its counterpart."""
     return None if row.attribute_index is None else row.query[row.attribute_index]
+
+
+def overlaps(first: ArrayLike, second: ArrayLike) -> Float[np.ndarray, "A B"]:
+    """The IoU of each box of one list with each of the other."""
+    return boxes.iou(np.reshape(first, (-1, 1, 4)), np.reshape(second, (1, -1, 4)))
+
+
+def _judge(row: Record, result: Result | None) -> tuple[float, bool, float, bool, bool, bool]:
+    """One row of `Decisions`."""
+    if result is None:  # It ranks as worse than any answer.
+        return 2.0 if row.is_counterfactual else -1.0, not row.box, 0.0, False, False, False
+    return (
+        result.probability,
+        result.found,
+        overlaps(result.best_box, row.boxes).max(initial=0),
+        result.mismatch is not None and result.mismatch == edited_word(row),
+        result.found == bool(row.box) and _are_matched(result.boxes, row.boxes),
+        (result.box_probability or 0) >= SURE,
+    )
+
+
+def _are_matched(given: Sequence[boxes.Box], targets: Sequence[boxes.Box]) -> bool:
+    """gRefCOCO's F1 = 1: the closest boxes are paired first, and every box needs a partner."""
+    if len(given) != len(targets):
+        return False
+    iou = overlaps(given, targets)
+    for _ in targets:
+        first, second = np.unravel_index(iou.argmax(), iou.shape)
+        if iou[first, second] < 0.5:
+            return False
+        iou[first, :] = iou[:, second] = 0
+    return True
 
 
 def _partners(records: Sequence[Record]) -> Int[np.ndarray, " R"]:

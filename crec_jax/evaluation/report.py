@@ -1,7 +1,6 @@
-"""The full evaluation of answered splits: its tables, `predictions.jsonl` and `report.html`."""
+"""The full evaluation, of a model or of a file of answers: baselines, and `report.html`."""
 
-import dataclasses
-import json
+import itertools
 import logging
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,9 +14,13 @@ from sklearn.metrics import roc_curve
 from crec_jax import drawing
 from crec_jax.evaluation import summary
 from crec_jax.evaluation.baselines import baselines
-from crec_jax.evaluation.metrics import Answered, Decisions, Scores, edited_word, true_rows
+from crec_jax.evaluation.metrics import Answered, Decisions, Scores, true_rows
 from crec_jax.reporting.page import chart_uri, new_chart, photo_uri, render_page
+from input_pipeline import boxes
+from input_pipeline.dataset import by_split
+from input_pipeline.errors import InputError, some_of
 from input_pipeline.files import write_atomically
+from input_pipeline.records import Record
 
 logger = logging.getLogger(__name__)
 
@@ -35,28 +38,39 @@ _OTHERS = {
 }
 
 
+def named_splits(
+    records: Sequence[Record], names: Sequence[str], train_split: str = "train"
+) -> dict[str, list[Record]]:
+    """The named splits; else all but the training one, or that one if there is no other."""
+    found = by_split(records)
+    others = [name for name in found if name != train_split]
+    names = list(dict.fromkeys(names or others or found))
+    if missing := [name for name in names if name not in found]:
+        raise InputError(f"The data has no split {some_of(missing)}, only: {some_of(found, 10)}.")
+    return {name: found[name] for name in names}
+
+
 def publish(
     name: str,
     about: str,
     splits: Mapping[str, Answered],
-    warnings: Mapping[str, Sequence[str]],
+    notes: Mapping[str, Scores],
     output: epath.Path | None,
-) -> None:
-    """Prints each split's tables, and writes the three files. `about` describes the model."""
+) -> dict[str, Scores]:
+    """Prints each split's tables, and writes the three files. `about` describes the model.
+
+    `notes` has further keys of each split's results, among them its first warnings.
+    """
     results: dict[str, Scores] = {}
     others = {key: baselines(split) for key, split in splits.items()}
     for key, split in splits.items():
-        results[key] = split.scores(others[key]) | {"warnings": warnings[key]}
-        for table in summary.tables(key, results[key], intervals=False):
-            print(table.text(), end="\n\n", flush=True)
-        for warning in warnings[key]:
-            logger.warning("Warning for %s: %s", key, warning)
+        scores = results[key] = split.scores(others[key]) | notes[key]
+        scores["warnings"] = [*scores["warnings"], *summary.warnings(scores)]
+        summary.show(key, scores, summary.tables(key, scores, intervals=False))
     if not output:
         logger.info("Give --output DIR for results.json, predictions.jsonl and report.html.")
-        return
-    summary.write_results(results, output)
-    lines = (line for key, split in splits.items() for line in _prediction_lines(key, split))
-    write_atomically(output / "predictions.jsonl", "".join(lines))
+        return results
+    summary.write_results(results, splits, output)
     parts = [
         {
             "name": key,
@@ -71,65 +85,61 @@ def publish(
     page = render_page("evaluation/report.html", title=title, about=about, splits=parts)
     write_atomically(output / "report.html", page)
     logger.info("Wrote results.json, predictions.jsonl and report.html in %s.", output)
-
-
-def _prediction_lines(name: str, split: Answered) -> Iterator[str]:
-    assert split.decisions.iou is not None
-    for index, (row, result) in enumerate(zip(split.records, split.results, strict=True)):
-        line = {
-            "split": name,
-            "photo": row.photo.key,
-            **dataclasses.asdict(result),
-            "confidence": float(split.confidence[index]),
-            "is_counterfactual": row.is_counterfactual,
-            "true_box": row.box,
-            "iou": float(split.decisions.iou[index]) if row.box else None,
-            "edited_word": edited_word(row),
-            "attribute_type": row.attribute_type and row.attribute_type.name.lower(),
-        }
-        yield json.dumps(line) + "\n"
+    return results
 
 
 def _gallery(split: Answered) -> Iterator[tuple[str, int, list[dict[str, Any]]]]:
     """Each outcome's title, number of rows, and examples, drawn at random to be typical of it."""
     is_true, is_found = true_rows(split.records), split.decisions.is_found
-    is_boxed, _ = split.decisions.papers_shares(is_true)["acc_box"]
+    is_boxed, is_complete = (
+        split.decisions.papers_shares(is_true)["acc_box"][0],
+        split.decisions.is_complete,
+    )
+    assert is_complete is not None
+    is_answered = np.array([result is not None for result in split.results])
     outcomes = {
-        "Right: found and boxed": is_true & is_found & is_boxed,
+        "Right: found and boxed": is_true & is_found & is_boxed & is_complete,
         "Right: counterfactual rejected": ~is_true & ~is_found,
         "Wrong: found, with a wrong box": is_true & is_found & ~is_boxed,
-        "Wrong: true query rejected": is_true & ~is_found,
-        "Wrong: counterfactual accepted": ~is_true & is_found,
+        "Wrong: one box is right, but not all": is_true & is_found & is_boxed & ~is_complete,
+        "Wrong: true query rejected": is_true & ~is_found & is_answered,
+        "Wrong: counterfactual accepted": ~is_true & is_found & is_answered,
     }
     rng = np.random.default_rng(0)
     for title, is_in in outcomes.items():
         if is_in.any():
             rows = rng.permutation(np.flatnonzero(is_in))
             one_each = {split.records[row].photo: row for row in rows}
-            picked = list(one_each.values())[:_EXAMPLES]
-            yield title, len(rows), [_example(split, row) for row in picked]
+            shown = (_example(split, row) for key, row in one_each.items() if key in split.sizes)
+            yield title, len(rows), list(itertools.islice(filter(None, shown), _EXAMPLES))
 
 
-def _example(split: Answered, row: int) -> dict[str, Any]:
+def _example(split: Answered, row: int) -> dict[str, Any] | None:
     record, result, iou = split.records[row], split.results[row], split.decisions.iou
-    assert iou is not None
-    targets = [record.box] if record.box else []
-    picture = drawing.draw_boxes(record.photo.load(), [result.box], _SIDE, targets)
+    assert result and iou is not None
+    try:
+        photo = record.photo.load()
+    except InputError:  # A file of answers can be scored without the photo's pixels.
+        return None
+    # Another model's boxes may lie anywhere, and be inside out.
+    corners = np.sort(np.reshape(result.boxes, (-1, 2, 2)), 1).clip(0, photo.size)
+    given = [boxes.from_corners(box) for box in corners.reshape(-1, 4).tolist()]
     return {
         "record": record,
-        "result": result,
+        "mismatch": result.mismatch,
+        "probability": None if np.isnan(result.probability) else result.probability,
         "iou": iou[row],
         "photo": posixpath.basename(record.photo.name),  # Reports are passed around.
-        "uri": photo_uri(picture),
+        "uri": photo_uri(drawing.draw_boxes(photo, given, _SIDE, record.boxes)),
     }
 
 
 def _charts(split: Answered, others: Mapping[str, Decisions]) -> Iterator[Chart]:
     """Those that the split's labels allow."""
     is_true, own = true_rows(split.records), split.decisions
-    if is_true.any() and not is_true.all():
+    if is_true.any() and not is_true.all() and own.score is not None:
         yield _roc(own, is_true, others)
-        yield _reliability(own.score, is_true)
+        yield _reliability(own.score.clip(0, 1), is_true)
     if is_true.any() and own.iou is not None:
         yield _overlap(own.iou[is_true])
 
@@ -144,7 +154,7 @@ def _roc(own: Decisions, is_true: np.ndarray, others: Mapping[str, Decisions]) -
     is_found = own.is_found
     axes.plot(100 * is_found[~is_true].mean(), 100 * is_found[is_true].mean(), "o", color=_MODEL)
     axes.legend(loc="lower right", fontsize="small")
-    return "ROC.", "The dot is the model's own threshold, 0.5.", chart_uri(axes)
+    return "ROC.", "The dot is the model's own verdict.", chart_uri(axes)
 
 
 def _reliability(probability: np.ndarray, is_true: np.ndarray) -> Chart:

@@ -23,6 +23,7 @@ from crec_jax.evaluation.metrics import (
     Decisions,
     Scores,
     edited_word,
+    overlaps,
     true_rows,
 )
 from crec_jax.inference.calibration import Calibration
@@ -56,22 +57,24 @@ def evaluate(
 ) -> Results:
     """The quick evaluation that ends a run, without baselines.
 
-    Host 0 prints a table for each split, and writes `results.json` and `samples.png` to `output`.
+    Host 0 prints a table for each split, and writes its three files to `output`.
     """
     runner = runner or default_runner(model)
     answered = {name: answer_split(model, runner, rows, False) for name, rows in splits.items()}
     results = {name: split.scores() for name, split in answered.items()}
+    for scores in results.values():
+        scores["warnings"] = list(summary.warnings(scores))
     if jax.process_index() > 0:
         return results
     for name, scores in results.items():
-        print(summary.tables(name, scores)[0].text(), end="\n\n", flush=True)
+        summary.show(name, scores, summary.tables(name, scores)[:1])
     if not splits:
         logger.warning("The data has no split but the training one, so nothing was evaluated.")
     if output:
-        summary.write_results(results, output)
+        summary.write_results(results, answered, output)
         if splits:
             _draw_samples(answered.values(), output / "samples.png")
-            logger.info("Wrote results.json and samples.png in %s.", output)
+            logger.info("Wrote results.json, predictions.jsonl and samples.png in %s.", output)
     return results
 
 
@@ -100,7 +103,7 @@ def answer_split(
         {row: x.blanked() if is_blank[rows[row].photo] else x for row, x in batch.items()}
         for batch in read_batches(runner, model.weights, rows, model.config.data.workers)
     )
-    return collect(records, batches, model.calibration, moved)
+    return dataclasses.replace(collect(records, batches, model.calibration, moved), sizes=sizes)
 
 
 def read_batches(
@@ -137,14 +140,17 @@ def collect(
         update = Accuracies.of(Decisions.of(asked, results), true_rows(asked), is_own)
         accuracies = accuracies.merge(update)
         for (row, reading), result in zip(batch.items(), results, strict=True):
-            mine[row] = (result, reading.confidence, _told_logit(reading, rows[row]))
+            told, reach = _told_logit(reading, rows[row]), _reach(reading, rows[row])
+            mine[row] = (result, reading.confidence, told, reach)
     accuracies = functools.reduce(Accuracies.merge, _gather(accuracies))
     answers = gather_rows(mine)
 
     def part(records: Sequence[Record], rows: slice) -> Answered:
         results, *numbers = zip(*answers[rows], strict=True)
-        confidence, told_logit = np.array(numbers)
-        return Answered(records, results, confidence, told_logit)
+        confidence, told_logit, reach = np.array(numbers)
+        has_candidates = not np.isnan(reach).all()
+        covered = np.nan_to_num(reach) if has_candidates else None
+        return Answered(records, results, {}, confidence, told_logit, covered)
 
     shuffled = part(moved, slice(count, None)) if moved else None
     own = part(records, slice(count))
@@ -178,10 +184,17 @@ def _look(photo: Photo) -> tuple[boxes.Size, bool]:
 
 
 def _moved(row: Record, photo: Photo, sizes: Mapping[Photo, boxes.Size]) -> Record:
-    """The row on another photo, with its box at the same relative place."""
+    """The row on another photo, with its boxes at the same relative place."""
     scale = np.tile(np.divide(sizes[photo], sizes[row.photo]), 2)
-    box = boxes.from_corners((scale * row.box).tolist()) if row.box else None
-    return dataclasses.replace(row, photo=photo, box=box)
+    scaled = [boxes.from_corners((scale * box).tolist()) for box in row.boxes]
+    return dataclasses.replace(row, photo=photo).with_boxes(scaled)
+
+
+def _reach(reading: Reading, row: Record) -> float:
+    """The share of the row's true boxes that some candidate would get right; NaN if undefined."""
+    if reading.candidates is None or not row.box:
+        return np.nan
+    return (overlaps(reading.candidates, row.boxes) > 0.5).any(0).mean()
 
 
 def _told_logit(reading: Reading, row: Record) -> float:
@@ -209,7 +222,7 @@ def _draw_samples(splits: Iterable[Answered], path: epath.Path) -> None:
     panels = []
     for split, rows in itertools.islice(filter(None, turns), _SAMPLE_PHOTOS):
         records = [split.records[row] for row in rows]
-        targets = [record.box for record in records if record.box]
-        results = [split.results[row] for row in rows]
+        targets = [box for record in records for box in record.boxes]
+        results = [result for row in rows if (result := split.results[row])]
         panels.append(drawing.draw_results(records[0].photo.load(), results, 320, targets))
     drawing.save_picture(drawing.contact_sheet(panels, _SAMPLES_TITLE), path)

@@ -8,12 +8,13 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from crec_jax.data import read_records
+from crec_jax.evaluation.compare import run_note
 from crec_jax.evaluation.metrics import Answered
-from crec_jax.evaluation.report import publish
+from crec_jax.evaluation.report import named_splits, publish
 from crec_jax.evaluation.run import answer_split, default_runner
 from crec_jax.inference.calibration import Calibration
 from crec_jax.inference.workdir import TrainedModel
-from input_pipeline.dataset import by_split, check_photos, portable_key
+from input_pipeline.dataset import check_photos, portable_key
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.records import Record
 
@@ -40,18 +41,27 @@ def study(
         about += "are not calibrated: no pairs were held out of its training."
     else:
         about += "were calibrated on photos held out of training."
-    warnings = {key: list(_caveats(x, config, training_photos)) for key, x in answered.items()}
-    publish(name, about, answered, warnings, output)
+    notes = {
+        key: {"warnings": list(_caveats(split, config, training_photos)), "run": run_note(config)}
+        for key, split in answered.items()
+    }
+    publish(name, about, answered, notes, output)
 
 
 def choose_splits(
-    config: ConfigDict, annotations: Sequence[str], images: str | None, names: Sequence[str]
+    config: ConfigDict,
+    annotations: Sequence[str],
+    images: str | None,
+    columns: str | None,
+    names: Sequence[str],
 ) -> dict[str, list[Record]]:
-    """The named splits; else all but the training one, or that one if there is no other."""
+    """The rows to evaluate on. Without `annotations`, they come from the config's data."""
     source = copy.deepcopy(config)
-    if annotations:  # The workdir's folder of photos belongs to its own annotations.
-        source.data.update(annotations=tuple(annotations), images="")
-    source.data.images = images or source.data.images
+    with source.unlocked():
+        if annotations:  # The workdir's photos and columns belong to its own annotations.
+            source.data.update(annotations=tuple(annotations), images="", columns="")
+        source.data.images = images or source.data.images
+        source.data.columns = columns or source.data.get("columns", "")
     is_scenes = source.scenes.train and not source.data.annotations
     if is_scenes and (unknown := set(names) - {"train", "val"}):
         raise InputError(
@@ -59,7 +69,7 @@ def choose_splits(
             "have train and val."
         )
     try:
-        found = by_split(read_records(source, names or ["val"]))
+        records = read_records(source, names or ["val"])
     except InputError as error:
         if annotations or not source.data.annotations:
             raise
@@ -67,15 +77,11 @@ def choose_splits(
             f"{error}\nThat is the data this model was trained with. Name other data, or its "
             "new place, with --annotations and --images."
         ) from error
-    others = [name for name in found if name != config.data.train_split]
-    names = list(dict.fromkeys(names or others or found))
-    if missing := [name for name in names if name not in found]:
-        raise InputError(f"The data has no split {some_of(missing)}, only: {some_of(found, 10)}.")
-    if not names:
+    if not (splits := named_splits(records, names, config.data.train_split)):
         raise InputError("There are no rows to evaluate: config.scenes.val is 0.")
-    for name in names:
-        check_photos(found[name], jax.process_index(), jax.process_count())
-    return {name: found[name] for name in names}
+    for rows in splits.values():
+        check_photos(rows, jax.process_index(), jax.process_count())
+    return splits
 
 
 def _caveats(
@@ -96,6 +102,6 @@ def _caveats(
         yield f"{cut:,} of the queries were cut to the {limit} words that the model reads."
     words = sum(min(len(row.query), limit) for row in records)
     beyond = sum(len(row.query) for row in records) - words
-    unknown = sum(len(result.unchecked) for result in split.results) - beyond
+    unknown = sum(len(result.unchecked) for result in split.results if result) - beyond
     if (share := unknown / words) > _MANY_UNKNOWN:
         yield f"{share:.0%} of the words are unknown to the model, and so are not checked."

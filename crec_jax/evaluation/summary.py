@@ -1,37 +1,84 @@
-"""A split's figures as tables, for the terminal and the report alike, and as a file."""
+"""A split's figures as tables, warnings and files."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from etils import epath
 
-from crec_jax.evaluation.metrics import Scores
+from crec_jax.evaluation.metrics import FIGURES, NO_BOX, SIZES, Answered, Scores, edited_word
+from crec_jax.inference.result import Result
 from crec_jax.reporting.bootstrap import Estimate
 from crec_jax.reporting.table import Table
 from input_pipeline.files import write_atomically
 
-METRICS = {
-    "acc_box": "Acc-Box",
-    "acc_cls": "Acc-Cls",
-    "acc_cf": "Acc-Cf",
-    "auroc": "AUROC",
-    "pair_accuracy": "Pair accuracy",
-    "pair_ranking": "Pair ranking",
-    "no_target_accuracy": "No-target accuracy",
-    "target_accuracy": "Target accuracy",
-    "word_accuracy": "Right word named",
-}
+logger = logging.getLogger(__name__)
+
 _COMPARED = ("acc_box", "acc_cls", "acc_cf", "auroc", "pair_accuracy", "word_accuracy")
+_BY_SIZE = ("acc_box", "acc_box_75", "acc_box_90", "target_accuracy", "candidate_recall")
+_LOPSIDED = 100 * 2 / 3  # In percent, as are the next two.
+_LOW_REACH = 90
+_NEAR = 5
+# What it means when a baseline comes near the model.
+_MEANINGS = {
+    "random": "The model is little better than a coin.",
+    "confidence": "The verdicts add little to a threshold on the box's confidence.",
+    "text_only": "The words alone tell about as much, without any photo.",
+    "shuffled_photos": "The model does about as well on the wrong photo.",
+}
 
 
-def write_results(results: Mapping[str, Scores], output: epath.Path) -> None:
-    """Writes `results.json`."""
+def write_results(
+    results: Mapping[str, Scores], splits: Mapping[str, Answered], output: epath.Path
+) -> None:
+    """Writes `predictions.jsonl` and `results.json`."""
+    lines = (line for name, split in splits.items() for line in _prediction_lines(name, split))
+    write_atomically(output / "predictions.jsonl", "".join(lines))
     write_atomically(output / "results.json", json.dumps(results, indent=2) + "\n")
+
+
+def show(split: str, scores: Scores, shown: Iterable[Table]) -> None:
+    """Prints tables, and logs the split's warnings below them."""
+    for table in shown:
+        print(table.text(), end="\n\n", flush=True)
+    for warning in scores["warnings"]:
+        logger.warning("Warning for %s: %s", split, warning)
+
+
+def warnings(scores: Scores) -> Iterator[str]:
+    """What the figures themselves say against taking them at face value."""
+    if (reach := scores["candidate_recall"]) is not None and reach < _LOW_REACH:
+        yield (
+            f"The model's candidates reach only {reach:.1f}% of the "
+            f"{scores['counts']['candidate_recall']:,} true boxes. It can't give the others, "
+            "however long it is trained."
+        )
+    true = 100 * scores["counts"]["target_accuracy"] / scores["count"]
+    kind, answer = ("true", "found") if true >= 50 else ("counterfactual", "not found")
+    if (most := max(true, 100 - true)) == 100:
+        yield f'Every row is {kind}, so always answering "{answer}" gives an Acc-Cls of 100.'
+    elif most > _LOPSIDED:
+        balanced = (scores["target_accuracy"] + scores["no_target_accuracy"]) / 2
+        yield (
+            f"The labels are lopsided: {most:.0f}% of the rows are {kind}, so always answering "
+            f'"{answer}" gives an Acc-Cls of {most:.1f}. With both labels weighing the same, '
+            f"this model's is {balanced:.1f}."
+        )
+    if most < 100:
+        yield from _near_baselines(scores, "acc_cls", _MEANINGS)
+    yield from _near_baselines(scores, "acc_box", ["shuffled_photos"])
 
 
 def label(key: str) -> str:
     """The name of a baseline or an attribute type, for people."""
     return key.replace("_", " ").capitalize()
+
+
+def decimals(name: str) -> int:
+    """How many a figure is shown with."""
+    return 3 if name == "auroc" else 1
 
 
 def tables(split: str, scores: Scores, intervals: bool = True) -> list[Table]:
@@ -43,6 +90,12 @@ def tables(split: str, scores: Scores, intervals: bool = True) -> list[Table]:
     if by_type := scores.get("by_attribute"):
         note = "Both rows of a pair count under the type of its edited word."
         made.append(_compare("By type of edited word", by_type, intervals)._replace(note=note))
+    if by_size := scores.get("by_size"):
+        note = (
+            f"True queries. A small object covers under {SIZES['medium']:.0%} of its photo, and a "
+            f"large one {SIZES['large']:.0%} or more."
+        )
+        made.append(_compare("By object size", by_size, intervals, _BY_SIZE)._replace(note=note))
     if others := scores.get("baselines"):
         note = (
             "A confidence baseline rejects a query when the box head's score is below the paper's "
@@ -63,7 +116,7 @@ def _headline(split: str, scores: Scores) -> Table:
             " The first score is what a user gets. The second follows the paper's protocol, in "
             "which the model is told which word to check."
         )
-    header, rows = [""], {name: [METRICS[name]] for name in METRICS if scores[name] is not None}
+    header, rows = [""], {name: [FIGURES[name]] for name in FIGURES if scores[name] is not None}
     for heading, column in columns.items():
         header += [heading, "n"]
         for name, row in rows.items():
@@ -72,15 +125,57 @@ def _headline(split: str, scores: Scores) -> Table:
     return Table(title, header, list(rows.values()), note)
 
 
-def _compare(title: str, lines: Mapping[str, Scores], intervals: bool) -> Table:
-    names = [name for name in _COMPARED if any(line[name] is not None for line in lines.values())]
+def _compare(
+    title: str, lines: Mapping[str, Scores], intervals: bool, wanted: Sequence[str] = _COMPARED
+) -> Table:
+    names = [name for name in wanted if any(line[name] is not None for line in lines.values())]
     rows = [
         [label(key), f"{line['count']:,}", *(_cell(line, name, intervals) for name in names)]
         for key, line in lines.items()
     ]
-    return Table(title, ["", "Rows", *(METRICS[name] for name in names)], rows)
+    return Table(title, ["", "Rows", *(FIGURES[name] for name in names)], rows)
 
 
 def _cell(scores: Scores, name: str, interval: bool = True) -> str:
     bounds = scores["intervals"][name] if interval else None
-    return Estimate(scores[name], bounds, scores["counts"][name]).text(3 if name == "auroc" else 1)
+    return Estimate(scores[name], bounds, scores["counts"][name]).text(decimals(name))
+
+
+def _near_baselines(scores: Scores, name: str, kinds: Iterable[str]) -> Iterator[str]:
+    """A baseline is near within a few points, or within the model's interval."""
+    if (own := scores[name]) is None:
+        return
+    floor, others = min([own - _NEAR, *(scores["intervals"][name] or ())]), scores.get("baselines")
+    for kind in kinds:
+        found = [(x[name], key) for key, x in (others or {}).items() if key.startswith(kind)]
+        if found and (best := max(found))[0] >= floor:
+            yield (
+                f'The baseline "{label(best[1])}" has an {FIGURES[name]} of {best[0]:.1f}, against '
+                f"this model's {own:.1f}. {_MEANINGS[kind]}"
+            )
+
+
+def _prediction_lines(name: str, split: Answered) -> Iterator[str]:
+    iou, confidence = split.decisions.iou, split.confidence
+    assert iou is not None
+    for index, (row, result) in enumerate(zip(split.records, split.results, strict=True)):
+        said = dict.fromkeys(field.name for field in dataclasses.fields(Result))
+        if result:  # Another model's answer may lack these two.
+            said = dataclasses.asdict(result)
+            said["probability"] = None if math.isnan(result.probability) else result.probability
+            said["best_box"] = None if result.best_box == NO_BOX else result.best_box
+        line = {
+            "split": name,
+            "photo": row.photo.key,
+            **said,
+            "query": " ".join(row.query),
+            "confidence": None if confidence is None else float(confidence[index]),
+            "is_counterfactual": row.is_counterfactual,
+            "true_box": row.box,
+            "true_boxes": row.boxes,
+            "iou": float(iou[index]) if row.box else None,
+            "edited_word": edited_word(row),
+            "attribute_type": row.attribute_type and row.attribute_type.name.lower(),
+            "counterpart": " ".join(row.counterparts[0]) if row.counterparts else None,
+        }
+        yield json.dumps(line) + "\n"

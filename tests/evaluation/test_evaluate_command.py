@@ -87,8 +87,10 @@ def test_a_moved_workdir_scores_as_it_did_after_training(
     monkeypatch.chdir(tmp_path)
     results, rows = evaluate("./moved", tmp_path / "out")
     scores, trained = results["val"], json.loads((tiny_workdir / "results.json").read_text())["val"]
+    assert trained.pop("warnings") == []
     assert {name: scores[name] for name in trained} == trained
-    assert (list(results), len(rows), scores["warnings"]) == (["val"], 20, [])
+    assert (list(results), len(rows), rows) == (["val"], 20, read(tiny_workdir)[1])
+    assert any('"Shuffled photos" has an Acc-Cls' in warning for warning in scores["warnings"])
     assert list(scores["baselines"]) == [
         *("random", "confidence_0.01", "confidence_0.1", "confidence_0.5"),
         *("text_only", "shuffled_photos"),
@@ -145,6 +147,19 @@ def test_34_rows_count_once_on_two_hosts_of_two_devices(
     )
 
 
+def test_a_workdir_and_its_evaluation_compare_as_equal(tiny_workdir, tmp_path, capsys):
+    evaluate(tiny_workdir, tmp_path / "out")
+    shutil.copytree(tiny_workdir, other := tmp_path / "other")
+    stored = json.loads((other / "config.json").read_text())
+    stored["config"]["seed"] += 1
+    (other / "config.json").write_text(json.dumps(stored))
+    capsys.readouterr()
+    assert main(["compare", str(other), str(tmp_path / "out"), "--format=csv"]) == 0
+    lines = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [line["kind"] for line in lines] == ["run", "run", "mean", "difference"]
+    assert {float(lines[3][f"auroc{end}"]) for end in ("", "_low", "_high")} == {0}
+
+
 def test_shuffling_gives_every_row_another_photo(tiny_workdir, own_data):
     model, records = TrainedModel.load(tiny_workdir), read_annotations([own_data])
     moved = answer_split(model, default_runner(model), records, shuffle=True).shuffled.records
@@ -158,7 +173,7 @@ def test_shuffling_gives_every_row_another_photo(tiny_workdir, own_data):
 
 def test_training_photos_are_counted_and_flagged(tiny_workdir, tmp_path, caplog):
     results, _ = evaluate(tiny_workdir, tmp_path, "--split=Train")
-    (warning,) = results["train"]["warnings"]
+    warning = results["train"]["warnings"][0]
     assert warning.startswith("24 of the 24 photos were used in training")
     assert warning in caplog.text
     assert warning in Page(tmp_path / "report.html").text
@@ -206,6 +221,7 @@ def test_a_bucket_gets_the_files(tiny_workdir, tmp_path, monkeypatch):
         (["--annotations=rows.csv", "--split=outside"], "outside its 128 x 128 photo"),
         (["--annotations=nothing.json"], "nothing.json"),
         (["--output=rows.csv"], "is a file; expected a folder"),
+        (["--predictions=rows.csv", "--annotations=rows.csv"], "takes no --workdir"),
         (["--workdir=."], "is not a workdir"),
         (["--workdir="], "--workdir is empty"),
         (["--config.model.width=16"], "config.model.width is fixed by the workdir"),

@@ -1,0 +1,316 @@
+"""Several evaluations in one table, with paired differences and means over seeds."""
+
+import csv
+import dataclasses
+import functools
+import hashlib
+import io
+import json
+import logging
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from crec_jax.config import flat_config
+from crec_jax.evaluation.metrics import FIGURES, NO_BOX, Decisions, Scorer, Scores
+from crec_jax.evaluation.summary import decimals
+from crec_jax.inference.result import Result
+from crec_jax.reporting.bootstrap import Estimate, Resampled
+from crec_jax.reporting.table import Table, as_text
+from input_pipeline.dataset import portable_key
+from input_pipeline.errors import InputError, some_of
+from input_pipeline.records import Record
+from input_pipeline.sources import files
+from input_pipeline.sources.fields import Fields
+from input_pipeline.sources.photos import FilePhoto
+from input_pipeline.text import split_words
+
+logger = logging.getLogger(__name__)
+
+_USUAL = ("acc_box", "acc_cls", "acc_cf", "auroc")
+# The keys in which two runs of one recipe may differ.
+_INCIDENTAL = (
+    "seed", "data.images", "data.workers", "scenes.val", "eval.", "train.log_every",
+    "train.keep_checkpoints", "train.profile_steps",
+)  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluation:
+    """One model on one split."""
+
+    name: str
+    count: int
+    estimates: dict[str, Estimate]
+    run: dict[str, Any] | None  # See `run_note`.
+    rows: list[tuple[Record, Result | None]]  # Sorted; none if they weren't kept.
+
+    @functools.cached_property
+    def questions(self) -> list[Any]:
+        """What was asked, wherever the photos lay."""
+        return [_question(record) for record, _ in self.rows]
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        """The same questions give the same resamples, which is what pairs two evaluations."""
+        return Scorer([record for record, _ in self.rows])
+
+    @functools.cached_property
+    def resampled(self) -> dict[str, Resampled]:
+        """The figures that follow from the rows as `results.json` has them."""
+        if not self.rows:
+            return {}
+        found = self.scorer.resample(Decisions.of(*zip(*self.rows, strict=True)))
+        return {
+            name: figures
+            for name, (figures, _) in found.items()
+            if (value := self.estimates[name].value) is not None and math.isclose(figures[0], value)
+        }
+
+    def has_rows_of(self, other: "Evaluation") -> bool:
+        """Where the rows weren't kept, only their number can tell."""
+        if self.rows and other.rows:
+            return self.questions == other.questions
+        return self.count == other.count
+
+    def is_reseeding_of(self, other: "Evaluation") -> bool:
+        """Whether the two differ in their seed, and in nothing else."""
+        if not (self.run and other.run and self.has_rows_of(other)):
+            return False
+        return self.run["recipe"] == other.run["recipe"] and self.run["seed"] != other.run["seed"]
+
+
+class TableLine(NamedTuple):
+    """A run, a mean over seeds, or the difference between two of those."""
+
+    split: str
+    name: str
+    kind: str  # "run", "mean" or "difference".
+    rows: int
+    estimates: dict[str, Estimate]
+    spread: dict[str, float]  # A mean's standard deviation over the seeds.
+
+
+def run_note(config: ConfigDict) -> dict[str, Any]:
+    """A run's seed, and a hash of the rest of its config."""
+    kept = {key: x for key, x in flat_config(config).items() if not key.startswith(_INCIDENTAL)}
+    recipe = hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
+    return {"seed": config.seed, "recipe": recipe}
+
+
+def read_evaluation(folder: str, name: str) -> dict[str, Evaluation]:
+    """Each split of a workdir, or of an `--output` of `evaluate`."""
+    path, run = epath.Path(folder).expanduser(), None
+    if not folder or not path.is_dir() or not (path / "results.json").exists():
+        raise InputError(
+            f"{folder!r} is not a folder with a results.json. Give an --output of `evaluate`, or "
+            "the workdir of a finished run."
+        )
+    results = files.read_json(path / "results.json")
+    kept = path / "predictions.jsonl"
+    lines = list(files.json_lines(kept)) if kept.exists() else []
+    try:
+        if not all("run" in scores for scores in results.values()):
+            run = _workdir_note(path)
+        return {
+            split: Evaluation(
+                name,
+                int(scores["counts"]["acc_cls"]),
+                {key: _estimate(scores, key) for key in FIGURES},
+                scores.get("run", run),
+                _rows([line for line in lines if line["split"] == split], scores["count"]),
+            )
+            for split, scores in results.items()
+        }
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The results in {path} are damaged, or not from `evaluate` or `train`: {error!r}"
+        ) from error
+
+
+def compare(
+    evaluations: Sequence[dict[str, Evaluation]],
+    splits: Sequence[str] = (),
+    metrics: Sequence[str] = (),
+    means_only: bool = False,
+) -> list[TableLine]:
+    """The lines of each split. Each run, or mean over seeds, is compared with the first."""
+    known = dict.fromkeys(split for each in evaluations for split in each)
+    if missing := [split for split in splits if split not in known]:
+        raise InputError(f"No folder has a split {some_of(missing)}, only: {some_of(known, 10)}.")
+    if unknown := [name for name in metrics if name not in FIGURES]:
+        raise InputError(f"No metric {some_of(unknown)}; choose from {', '.join(FIGURES)}.")
+    if not known:
+        raise InputError("None of these runs was evaluated: their data has only a training split.")
+    runs = {
+        split: [each[split] for each in evaluations if split in each] for split in splits or known
+    }
+    if len(evaluations) > 1 and all(len(each) == 1 for each in runs.values()):
+        logger.warning("No two of these have a split of the same name, so there is no difference.")
+    every = [run for each in runs.values() for run in each]
+    names = metrics or [x for x in _USUAL if any(r.estimates[x].value is not None for r in every)]
+    return [line for split, each in runs.items() for line in _lines(split, each, names, means_only)]
+
+
+def table(lines: Sequence[TableLine]) -> Table:
+    """For people."""
+    splits = {line.split for line in lines}
+
+    def cell(line: TableLine, name: str) -> str:
+        sign = "+" if line.kind == "difference" else ""
+        spread = f" ± {line.spread[name]:.{decimals(name)}f}" if name in line.spread else ""
+        return line.estimates[name].text(decimals(name), sign) + spread
+
+    rows = [
+        [
+            f"{line.split}: {line.name}" if len(splits) > 1 else line.name,
+            f"{line.rows:,}",
+            *(cell(line, name) for name in line.estimates),
+        ]
+        for line in lines
+    ]
+    header = ["" if len(splits) > 1 else lines[0].split, "Rows"]
+    title = "Brackets hold 95% intervals from resampling the photos."
+    if any(line.spread for line in lines):
+        title += " ± is the standard deviation over seeds."
+    return Table(title, [*header, *(FIGURES[name] for name in lines[0].estimates)], rows)
+
+
+def spreadsheet(lines: Sequence[TableLine]) -> str:
+    """CSV, with each number in a column of its own."""
+    content, names = io.StringIO(), list(lines[0].estimates)
+    writer = csv.writer(content, lineterminator="\n")
+    parts = [name + end for name in names for end in ("", "_low", "_high", "_sd")]
+    writer.writerow(["split", "name", "kind", "rows", *parts])
+    for line in lines:
+        numbers = [
+            None if number is None else round(number, 4)
+            for name, x in line.estimates.items()
+            for number in (x.value, *(x.interval or (None, None)), line.spread.get(name))
+        ]
+        writer.writerow([as_text(line.split), as_text(line.name), line.kind, line.rows, *numbers])
+    return content.getvalue()
+
+
+def _lines(
+    split: str, runs: Sequence[Evaluation], names: Sequence[str], means_only: bool
+) -> Iterator[TableLine]:
+    groups: list[list[Evaluation]] = []
+    for run in runs:
+        if group := next((x for x in groups if all(map(run.is_reseeding_of, x))), None):
+            group.append(run)
+        else:
+            groups.append([run])
+    for group in groups:
+        for run in group if len(group) == 1 or not means_only else ():
+            yield TableLine(
+                split, run.name, "run", run.count, {x: run.estimates[x] for x in names}, {}
+            )
+        if len(group) > 1:
+            values = {name: _values(group, name) for name in names}
+            means = {
+                x: Estimate(statistics.mean(v) if v else None, None, 0) for x, v in values.items()
+            }
+            spread = {name: statistics.stdev(each) for name, each in values.items() if each}
+            yield TableLine(split, _name(group), "mean", group[0].count, means, spread)
+    if len(groups) == 1 and not means_only:  # Only the seeds are left to compare.
+        groups = [[run] for run in runs]
+    first, *others = groups
+    for group in others:
+        name, both = f"{_name(group)} minus {_name(first)}", [*first, *group]
+        if not all(a.has_rows_of(b) for a in first for b in group):
+            logger.warning(
+                "%s: %s is left out, as they weren't scored on the same rows.", split, name
+            )
+            continue
+        if lacking := [run.name for run in both if not run.rows]:
+            logger.warning(
+                "%s: %s has no interval, since there is no predictions.jsonl of these rows in %s. "
+                "Run `evaluate --output=DIR` on each, and compare those folders.",
+                *(split, name, some_of(lacking)),
+            )
+        differences = {key: _difference(group, first, key) for key in names}
+        yield TableLine(split, name, "difference", first[0].count, differences, {})
+
+
+def _difference(group: Sequence[Evaluation], first: Sequence[Evaluation], name: str) -> Estimate:
+    """Of the two groups' means. Its interval takes the same resampled photos for every run."""
+    values, earlier = _values(group, name), _values(first, name)
+    if not values or not earlier:
+        return Estimate(None, None, 0)
+    interval = None
+    if all(name in run.resampled for run in (*first, *group)):
+        after, before = (np.mean([run.resampled[name] for run in x], 0) for x in (group, first))
+        interval = first[0].scorer.bootstrap.summary(after - before).interval
+    return Estimate(statistics.mean(values) - statistics.mean(earlier), interval, 0)
+
+
+def _values(group: Sequence[Evaluation], name: str) -> list[float]:
+    """Each run's figure, or none unless all have it."""
+    values = [value for run in group if (value := run.estimates[name].value) is not None]
+    return values if len(values) == len(group) else []
+
+
+def _name(group: Sequence[Evaluation]) -> str:
+    return group[0].name + (f" (mean of {len(group)} seeds)" if len(group) > 1 else "")
+
+
+def _workdir_note(path: epath.Path) -> dict[str, Any] | None:
+    if not (path / "config.json").exists():
+        return None
+    from crec_jax.inference.workdir import Workdir  # It takes seconds to import.
+
+    return run_note(Workdir(path).read_run().config)
+
+
+def _estimate(scores: Scores, name: str) -> Estimate:
+    if scores.get(name) is None:  # An earlier release has fewer figures.
+        return Estimate(None, None, 0)
+    bounds = scores["intervals"][name]
+    interval = (float(bounds[0]), float(bounds[1])) if bounds else None
+    return Estimate(float(scores[name]), interval, scores["counts"][name])
+
+
+def _rows(lines: Sequence[Fields], count: int) -> list[tuple[Record, Result | None]]:
+    """None of them if they are left from an evaluation on other rows."""
+    rows = [(_record(line), _result(line)) for line in lines if len(lines) == count]
+    return sorted(rows, key=lambda row: (*_question(row[0]), str(row[0].photo.key)))
+
+
+def _question(row: Record) -> tuple[Any, ...]:
+    return portable_key(row.photo), row.query, row.boxes
+
+
+def _record(line: Fields) -> Record:
+    words, edited = split_words(line["query"]), line["edited_word"]
+    boxes = line.values.get("true_boxes") or filter(None, [line["true_box"]])
+    return Record(
+        FilePhoto(line["photo"], None, str(line["photo"])),
+        words,
+        None,
+        line["split"],
+        (split_words(line["counterpart"]),) if "counterpart" in line else (),
+        None if edited is None else words.index(edited),
+    ).with_boxes([tuple(box) for box in boxes])
+
+
+def _result(line: Fields) -> Result | None:
+    if "found" not in line:  # The row wasn't answered.
+        return None
+    return Result(
+        line["query"],
+        line["found"],
+        math.nan if line["probability"] is None else line["probability"],
+        line["box"],
+        line["best_box"] or NO_BOX,
+        line["mismatch"],
+        line.values.get("boxes", []),
+        box_probability=line.values.get("box_probability"),
+    )
