@@ -35,6 +35,7 @@ def defaults() -> ConfigDict:
     config.data = data = ConfigDict()
     data.annotations = ()  # Set by --annotations.
     data.images = ""  # Set by --images.
+    data.columns = ""  # Set by --columns.
     data.train_split = "train"
     # The share of training photos kept back to pick the best checkpoint and to calibrate it.
     data.holdout = 0.03
@@ -52,6 +53,7 @@ def defaults() -> ConfigDict:
     scenes.seed = 0
 
     config.model = model = ConfigDict()
+    model.backbone = "cspdarknet"  # A file in crec_jax/models/backbones; see docs/extending.md.
     model.backbone_widths = (16, 32, 48, 64)  # The stem, then each stage; each halves the map.
     model.backbone_depths = (1, 1, 1)
     model.scales = 2  # How many of the last stages are fused with the query: the paper's K.
@@ -88,6 +90,7 @@ def defaults() -> ConfigDict:
     config.optimizer = optimizer = ConfigDict()
     optimizer.name = "muon"  # For hidden layers, with Adam for the rest. Or "adam" for all.
     optimizer.learning_rate = 1e-2
+    optimizer.rate_multipliers = ()  # Of that rate, for parts of the model: ("backbone=0.1",).
     optimizer.beta1 = 0.9
     optimizer.beta2 = 0.98
     optimizer.epsilon = 1e-9

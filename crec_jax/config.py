@@ -1,8 +1,10 @@
 """Loading a config file, changing its keys from the command line, and checking the result."""
 
+import copy
 import difflib
 import math
 import pathlib
+import re
 import runpy
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,13 +15,18 @@ from input_pipeline.errors import InputError
 
 DEFAULT = "configs/crec.py"
 
+# Keys that came after the first release, with the value that does what a config without them did.
+_ADDED = {
+    "data.columns": "",
+    "model.backbone": "cspdarknet",
+    "optimizer.rate_multipliers": (),
+}
 _CHOICES = {
     "family": ("grid", "photos", "lvlm"),
     "binding.kind": ("none", "full", "slots_only", "factors_only", "plain"),
     "dtype": ("auto", "float32", "bfloat16"),
     "model.attention": ("paper", "release"),
     "model.fusion": ("parallel", "text_only", "text_first", "attribute_first"),
-    "optimizer.name": ("adam", "muon"),
     "optimizer.schedule": ("steps", "cosine"),
 }
 _POSITIVE = [
@@ -76,7 +83,7 @@ def load_config(spec: str = DEFAULT, overrides: Iterable[str] = ()) -> ConfigDic
         path = _packaged_file()
     if path.suffix != ".py" or not path.is_file():
         raise InputError(f"No config file {name}; expected a Python file, as in {DEFAULT}:small.")
-    config = _run(path, preset)
+    config = with_added_keys(_run(path, preset))
     apply_overrides(config, overrides)
     return config
 
@@ -95,13 +102,24 @@ def load_packaged(preset: str) -> ConfigDict:
 
 
 def stored_config(values: Mapping[str, Any]) -> ConfigDict:
-    """A workdir's config. Keys added since it was written take their defaults."""
+    """A workdir's config. Keys added since it was written keep its behaviour."""
     try:
         config = load_packaged(values["preset"])
     except InputError:  # The preset of a user's own file.
         config = load_packaged("" if values["family"] == "grid" else values["family"])
     with config.unlocked(), config.ignore_type():
-        config.update(_with_tuples(values))
+        config.update(with_added_keys(ConfigDict(_with_tuples(values))))
+    return config
+
+
+def with_added_keys(config: ConfigDict) -> ConfigDict:
+    """A copy with the keys that a config of an earlier release lacks."""
+    config = copy.deepcopy(config)
+    with config.unlocked():
+        for key, value in _ADDED.items():
+            section, name = key.split(".")
+            if section in config and name not in config[section]:
+                config[section][name] = value
     return config
 
 
@@ -129,6 +147,21 @@ def check_config(config: ConfigDict) -> None:
             f"config.train.epochs is {config.train.epochs}; give one for each stage: 40,20."
         )
     _check_binding(config.binding, config.family)
+    rate_multipliers(config.optimizer)
+
+
+def rate_multipliers(optimizer: ConfigDict) -> dict[str, float]:
+    """`optimizer.rate_multipliers`, from each part's path to its factor."""
+    factors = {}
+    for item in optimizer.rate_multipliers:
+        part, _, factor = item.partition("=")
+        if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", factor) or part in factors:
+            raise InputError(
+                f"config.optimizer.rate_multipliers has {item!r}; expected each part once, with a "
+                "factor of at least 0: backbone=0.1,text/words=2."
+            )
+        factors[part] = float(factor)
+    return factors
 
 
 def _check_binding(binding: ConfigDict, family: str) -> None:

@@ -10,7 +10,7 @@ import safetensors.numpy
 from crec_jax.inference.workdir import TrainedModel, Workdir
 from crec_jax.main import main
 from crec_jax.storage.checkpoints import Checkpoints
-from crec_jax.training.plan import plan_run
+from crec_jax.training.plan import batch_layout, plan_run
 from input_pipeline.loader import TrainingBatches
 from tests import processes, tiny
 from tests.pretrained.test_cspdarknet import PARITY, reference_weight
@@ -42,9 +42,8 @@ def test_a_generated_file_and_its_pack_give_the_same_batches(folder, generated, 
     def batches(source, images):
         config = tiny.config(f"data.annotations={source}", f"data.images={images}")
         plan = plan_run(config, Workdir(tmp_path))
-        stages = [
-            TrainingBatches(s, plan.family.featurizer, plan.layout, 3, 0) for s in plan.stages
-        ]
+        featurizer, layout = plan.task.family.featurizer, batch_layout(config)
+        stages = [TrainingBatches(s, featurizer, layout, 3, 0) for s in plan.task.stages]
         return plan.run.data_fingerprint, [make(step) for make in stages for step in range(6)]
 
     pairs, pack = generated

@@ -7,15 +7,16 @@ import shutil
 import pytest
 
 from crec_jax.errors import InputError
-from crec_jax.inference.workdir import FORMAT_VERSION, TrainedModel, Workdir
+from crec_jax.inference.workdir import TrainedModel, Workdir
 from crec_jax.predict import Predictor
+from crec_jax.training import tasks
 from crec_jax.training.loop import train_and_evaluate
 from tests import processes
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[1])
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / f"format_{request.param}", tmp_path / "stored"))
     assert (
@@ -43,6 +44,21 @@ def test_it_trains_on(stored):
     *earlier, last = processes.metrics(stored)
     assert (earlier, last["step"]) == (before, 121)
     assert 0 < last["loss"] < 2 * before[-1]["loss"]
+
+
+@pytest.mark.parametrize("name", ["adam", "muon"])
+def test_a_format_1_run_that_was_stopped_goes_on_to_the_same_losses(name, tmp_path, monkeypatch):
+    """`metrics.jsonl` has all eight steps as that release took them, and the checkpoint is at 3."""
+    workdir = shutil.copytree(FIXTURES / "format_1" / f"stopped_{name}", tmp_path / name)
+    expected, config = processes.metrics(workdir), Workdir(workdir).read_run().config
+    monkeypatch.setattr(tasks, "evaluate", lambda *args, **kwargs: {})
+    train_and_evaluate(config, workdir)
+    rows = processes.metrics(workdir)
+    assert rows == [pytest.approx(row, rel=2e-4) for row in expected]
+
+    shutil.rmtree(workdir / "checkpoints/8")  # Now from a checkpoint of today's format.
+    train_and_evaluate(config, workdir)
+    assert processes.metrics(workdir) == rows
 
 
 def test_without_best_the_newest_checkpoint_serves(stored, caplog):

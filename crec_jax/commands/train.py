@@ -24,12 +24,6 @@ def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args)
     devices.join_cluster(args)
     devices.cache_compiles()
-    workdir = args.workdir or f"runs/{config.preset or 'scenes'}"
-    if config.family == "lvlm":
-        from crec_jax.lvlm.adapter import train_adapter
+    from crec_jax.training.loop import train_and_evaluate
 
-        train_adapter(config, workdir)
-    else:
-        from crec_jax.training.loop import train_and_evaluate
-
-        train_and_evaluate(config, workdir)
+    train_and_evaluate(config, args.workdir or f"runs/{config.preset or 'scenes'}")

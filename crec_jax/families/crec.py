@@ -6,20 +6,18 @@ import json
 from collections.abc import Sequence
 from typing import Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from crec_jax.devices import compute_dtype
-from crec_jax.models.backbone import CspDarkNet, trunk_layers
+from crec_jax.models.backbones import build_backbone
 from crec_jax.models.binding import Design
 from crec_jax.models.crec import CRec
 from crec_jax.models.localization import grid_loss
 from crec_jax.models.outputs import Outputs
-from crec_jax.pretrained import cspdarknet, word_vectors
+from crec_jax.pretrained import word_vectors
 from crec_jax.weights import Variables
 from input_pipeline.errors import InputError
 from input_pipeline.files import write_atomically
@@ -38,7 +36,9 @@ class CRecFamily:
     config: ConfigDict
     vocabulary: Vocabulary
     word_width: int
-    _vectors: dict[str, np.ndarray] | None = None
+    # The published weights, which `create` reads so as to refuse a wrong file before any compile.
+    _backbone: Variables = dataclasses.field(default_factory=dict)
+    _vectors: np.ndarray | None = None
 
     @classmethod
     def create(cls, config: ConfigDict, records: Sequence[Record], parent: Self | None) -> Self:
@@ -48,14 +48,12 @@ class CRecFamily:
         if parent:
             new = words if source == "learned" else []
             return cls(config, Vocabulary(parent.vocabulary.words + new), parent.word_width)
-        _check_pretrained(config.model)
+        backbone = _pretrained_backbone(config.model)
         if source == "learned":
-            family = cls(config, Vocabulary(words), config.model.word_width)
-        else:
-            vectors = word_vectors.read_word_vectors(source, words)
-            family = cls(config, Vocabulary(vectors), len(next(iter(vectors.values()))), vectors)
-        _ = family._backbone  # Refuses a wrong file now, before anything compiles.
-        return family
+            return cls(config, Vocabulary(words), config.model.word_width, backbone)
+        vectors = word_vectors.read_word_vectors(source, words)
+        table = np.pad(np.stack(list(vectors.values())), [(1, 0), (0, 0)])
+        return cls(config, Vocabulary(vectors), table.shape[1], backbone, table)
 
     @classmethod
     def load(cls, config: ConfigDict, directory: epath.Path) -> Self:
@@ -71,12 +69,11 @@ class CRecFamily:
     @functools.cached_property
     def model(self) -> CRec:
         """The network, with the config's values as plain fields."""
-        fields = self.config.model.to_dict()
-        names = {field.name for field in dataclasses.fields(CRec)} & set(fields) - {"word_width"}
+        model = self.config.model
+        fields = {f.name: model[f.name] for f in dataclasses.fields(CRec) if f.name in model}
         return CRec(
-            **{name: fields[name] for name in names},
+            **fields | {"backbone": build_backbone(model), "word_width": self.word_width},
             vocabulary_size=len(self.vocabulary),
-            word_width=self.word_width,
             dtype=compute_dtype(self.config.dtype),
             design=Design.of(self.config.binding),
         )
@@ -92,10 +89,8 @@ class CRecFamily:
     @property
     def frozen(self) -> tuple[str, ...]:
         """The backbone's trunk and pretrained word vectors, as the config says."""
-        model = self.config.model
-        trunk = trunk_layers(len(model.backbone_depths)) if model.freeze_backbone else []
-        words = [] if model.word_vectors == "learned" else ["text/words"]
-        return (*(f"backbone/{layer}" for layer in trunk), *words)
+        words = [] if self.config.model.word_vectors == "learned" else ["text/words"]
+        return (*(f"backbone/{path}" for path in self.model.backbone.frozen_paths), *words)
 
     def prepare(
         self, photos: Sequence[Photo], queries: Sequence[Words], store: bool = True
@@ -104,16 +99,10 @@ class CRecFamily:
 
     def load_pretrained(self, variables: Variables) -> Variables:
         """Puts in the backbone's weights and the word vectors that the config names."""
-        _check_pretrained(self.config.model)
         for collection, weights in self._backbone.items():
             variables[collection]["backbone"] = weights
-        if (source := self.config.model.word_vectors) != "learned":
-            vectors = self._vectors or word_vectors.read_word_vectors(source, self.vocabulary.words)
-            rows = [
-                np.zeros(self.word_width, np.float32),
-                *(vectors[word] for word in self.vocabulary.words),
-            ]
-            variables["params"]["text"]["words"]["embedding"] = np.stack(rows)
+        if self._vectors is not None:
+            variables["params"]["text"]["words"]["embedding"] = self._vectors
         return variables
 
     def localization_loss(
@@ -123,25 +112,9 @@ class CRecFamily:
         assert outputs.regions is not None
         return grid_loss(outputs.boxes, outputs.box_logits, outputs.regions, box, has_box)
 
-    @functools.cached_property
-    def _backbone(self) -> Variables:
-        model = self.config.model
-        if not model.backbone_weights:
-            return {}
-        backbone = CspDarkNet(model.backbone_widths, model.backbone_depths, frozen=False)
-        shapes = jax.eval_shape(
-            lambda: backbone.init(jax.random.key(0), jnp.zeros((1, 64, 64, 3)), False)
-        )
-        return cspdarknet.import_backbone(model.backbone_weights, shapes)
-
 
 def _check_sizes(config: ConfigDict) -> None:
-    model, stride = config.model, 2 ** len(config.model.backbone_widths)
-    if not model.scales <= len(model.backbone_depths) == len(model.backbone_widths) - 1:
-        raise InputError(
-            f"config.model.backbone_depths needs at least {model.scales} stages, and "
-            "config.model.backbone_widths one entry more, for the stem."
-        )
+    model, stride = config.model, build_backbone(config.model).strides[-1]
     multiples = {
         "data.image_size": (config.data.image_size, stride),
         "model.width": (model.width, 2),
@@ -152,21 +125,19 @@ def _check_sizes(config: ConfigDict) -> None:
             raise InputError(f"config.{key} is {value}; it must be a multiple of {factor}.")
 
 
-def _check_pretrained(model: ConfigDict) -> None:
+def _pretrained_backbone(model: ConfigDict) -> Variables:
     """Names every missing file at once."""
-    files = {"backbone_weights": cspdarknet.WHERE} if model.backbone_weights else {}
-    if model.word_vectors != "learned" and not word_vectors.is_bert(model.word_vectors):
-        files["word_vectors"] = word_vectors.WHERE
-    missing = [
-        f"\n  {model[key]}: give its path as --config.model.{key}=FILE. {where}"
-        for key, where in files.items()
-        if not epath.Path(model[key]).expanduser().is_file()
-    ]
+    backbone, missing = build_backbone(model), word_vectors.missing(model.word_vectors)
+    try:
+        weights = backbone.pretrained()
+    except InputError as error:
+        raise InputError(f"{error}\n{missing}".strip()) from error
     if missing:
-        raise InputError("Pretrained files are missing:" + "".join(missing))
-    if model.freeze_backbone and not model.backbone_weights:
+        raise InputError(missing)
+    if backbone.frozen_paths and not weights:
         raise InputError(
             "The backbone would be frozen at random weights. Give "
             "--config.model.backbone_weights=FILE, or train it from scratch with "
             "--config.model.freeze_backbone=False."
         )
+    return weights

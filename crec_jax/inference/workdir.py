@@ -19,7 +19,7 @@ from crec_jax.weights import Weights
 from input_pipeline.errors import InputError
 from input_pipeline.files import is_remote, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = pathlib.Path(__file__).parent.parent / "photos" / "shipped"
 
 _UNCALIBRATED = Calibration()
@@ -100,11 +100,15 @@ class Workdir:
             ) from error
 
     def read_model(self, config: ConfigDict, family: Family) -> "TrainedModel":
+        """The model with `read_best`'s weights."""
+        return TrainedModel.of(config, family, self.read_best())
+
+    def read_best(self) -> Checkpoint:
         """The weights of `best/`, or else the averaged ones of the newest checkpoint."""
         if best := Checkpoints(self.best).newest():
-            return TrainedModel.of(config, family, best)
+            return best
         if last := Checkpoints(self.checkpoints).newest():
-            return TrainedModel.of(config, family, last.averaged())
+            return last.averaged()
         raise InputError(f"{self.path} has no checkpoint that can be read. Train it first.")
 
     def read_training_photos(self) -> set[str] | None:

@@ -1,1 +1,1 @@
-"""Training the binding module inside a frozen LVLM."""
+"""The binding module inside a frozen LVLM."""

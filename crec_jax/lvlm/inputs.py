@@ -15,13 +15,15 @@ import jax
 import numpy as np
 import tqdm
 from jaxtyping import Array, Bool, Float, Int
+from ml_collections import ConfigDict
 
-from crec_jax.diagnostics.suite import Pair, Side
+from crec_jax.diagnostics.suite import Pair, Side, read_suite
 from crec_jax.models.regularizers import FACTOR_STREAMS
 from crec_jax.pretrained import llama
 from crec_jax.pretrained.hub import Params
 from crec_jax.pretrained.smolvlm import SmolVlm
 from crec_jax.storage.cache import Cache, content_key, user_cache
+from input_pipeline.dataset import portable_key
 from input_pipeline.errors import InputError
 from input_pipeline.loader import Layout
 from input_pipeline.records import Photo
@@ -54,6 +56,28 @@ class PairBatch(NamedTuple):
     answer: Int[np.ndarray, "P 2 A"]
     answer_mask: Bool[np.ndarray, "P 2 A"]
     edited: Int[np.ndarray, " P"]  # The stream that should follow the edit.
+
+
+def read_pairs(config: ConfigDict) -> list[Pair]:
+    """The pairs of the suites in `config.data.annotations`."""
+    if (count := config.train.queries_per_photo) != 2:
+        raise InputError(
+            f"config.train.queries_per_photo is {count}; an LVLM trains on pairs, so it must be 2."
+        )
+    if not config.data.annotations:
+        raise InputError("An LVLM trains on a suite from `pairs`: give it as --annotations FILE.")
+    images = config.data.images or None
+    return [pair for path in config.data.annotations for pair in read_suite(path, images)]
+
+
+def fingerprint(pairs: Sequence[Pair]) -> str:
+    """Identifies the pairs and their order, wherever their files lie."""
+    content = [
+        (pair.factor, portable_key(side.photo), side.prompt, side.sentence or side.answer)
+        for pair in pairs
+        for side in pair.sides
+    ]
+    return content_key(repr(content).encode())[:16]
 
 
 def turns_of(lvlm: SmolVlm, pair: Pair) -> tuple[Turn, Turn]:

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from crec_jax.models.backbone import CspDarkNet, to_unit_range
+from crec_jax.models.backbones import Backbone
 from crec_jax.models.binding import Binding, Design, bind_query, with_coverage
 from crec_jax.models.convolution import Maps
 from crec_jax.models.fusion import DualBranchFusion, mean_over_words
@@ -20,10 +20,7 @@ from crec_jax.models.outputs import Outputs
 class CRec(nn.Module):
     """`encode_photos` runs once per photo; `answer` runs for each of its queries."""
 
-    backbone_widths: Sequence[int]
-    backbone_depths: Sequence[int]
-    freeze_backbone: bool
-    scales: int
+    backbone: Backbone
     vocabulary_size: int
     word_width: int
     text_width: int
@@ -39,10 +36,7 @@ class CRec(nn.Module):
     design: Design | None = None  # Of the binding module.
 
     def setup(self) -> None:
-        self.backbone = CspDarkNet(
-            self.backbone_widths, self.backbone_depths, self.freeze_backbone, self.scales
-        )
-        self.project = [ConvUnit(self.width) for _ in range(self.scales)]
+        self.project = [ConvUnit(self.width) for _ in self.backbone.strides]
         self.text = TextEncoder(
             self.vocabulary_size,
             self.word_width,
@@ -51,7 +45,7 @@ class CRec(nn.Module):
             self.dropout,
             self.dtype,
         )
-        self.early = [EarlyFusion() for _ in range(self.scales)]
+        self.early = [EarlyFusion() for _ in self.backbone.strides]
         self.neck = Neck(self.width)
         self.daf = DualBranchFusion(
             self.attention, self.fusion, self.alpha_box, self.alpha_counterfactual
@@ -61,9 +55,16 @@ class CRec(nn.Module):
         self.contrast = nn.Dense(self.text_width)
         self.binding = Binding(self.design) if self.design else None
 
+    def __call__(
+        self, photo: Mapping[str, Array], query: Mapping[str, Array], train: bool = False
+    ) -> Outputs:
+        """The answers to P x Q queries about P photos."""
+        return self.answer(self.encode_photos(photo, train), query, train)
+
     def encode_photos(self, photo: Mapping[str, Array], train: bool) -> list[Maps]:
         """The backbone, and the photo's side of early fusion."""
-        maps = self.backbone(to_unit_range(photo["image"], self.dtype), train)
+        image = photo["image"].astype(jnp.float32) / 255  # It travels as uint8, in fewer bytes.
+        maps = self.backbone(image.astype(self.dtype), train)
         maps = [project(x, train) for project, x in zip(self.project, maps, strict=True)]
         return with_coverage(maps, photo) if self.binding else maps
 
@@ -85,7 +86,7 @@ class CRec(nn.Module):
             grid.reshape(*text.shape[:2], -1, self.width), text, words, word_mask, train
         )
         raw = self.box_head(fused.for_box.reshape(grid.shape), train)
-        boxes, box_logits, cells = decode_grid(raw, stride=2 ** len(self.backbone_widths))
+        boxes, box_logits, cells = decode_grid(raw, self.backbone.strides[-1])
         return Outputs(
             boxes=boxes,
             box_logits=box_logits,

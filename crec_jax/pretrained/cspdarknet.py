@@ -26,7 +26,7 @@ _LEAVES = {
 
 def import_backbone(path: str, like: Mapping[str, Any]) -> dict[str, Any]:
     """Reads the file into a `CspDarkNet`'s variables, shaped as `like`. Every key must fit."""
-    tensors = _read(pathlib.Path(path).expanduser())
+    tensors = read_tensors(pathlib.Path(path).expanduser())
     wanted = {
         _published_key(place): (place, x.shape)
         for place, x in traverse_util.flatten_dict(like).items()
@@ -58,7 +58,11 @@ def _published_key(place: tuple[str, ...]) -> str:
     return ".".join([*(re.sub(r"_(\d)", r".\1", name) for name in place[1:-1]), _LEAVES[place[-1]]])
 
 
-def _read(path: pathlib.Path) -> dict[str, np.ndarray]:
+def read_tensors(path: pathlib.Path) -> dict[str, np.ndarray]:
+    """A `.pth` or `.safetensors` file's tensors, under their own keys."""
+    if not path.is_file():
+        flag = "--config.model.backbone_weights=FILE"
+        raise InputError(f"{path} is missing: give its path as {flag}. {WHERE}")
     if path.suffix == ".safetensors":
         try:
             return safetensors.numpy.load_file(path)

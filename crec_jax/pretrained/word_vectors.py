@@ -9,26 +9,32 @@ from crec_jax.pretrained import hub
 from input_pipeline.errors import InputError
 from input_pipeline.text import split_words
 
-WHERE = (
-    "GloVe is at https://nlp.stanford.edu/projects/glove/; "
-    "or take BERT's vectors, which download by name: --config.model.word_vectors=bert."
-)
 BERT = "google-bert/bert-base-uncased"
 
 # Beside the data's own words, so that the model understands words that users bring later.
 COMMON_WORDS = 20_000
 
 
-def is_bert(source: str) -> bool:
-    """Whether the source is "bert", or "bert:" and a hub name or folder."""
-    return source.partition(":")[0] == "bert"
+def missing(source: str) -> str:
+    """What to say if `config.model.word_vectors` names a file that isn't there."""
+    if source == "learned" or _is_bert(source) or epath.Path(source).expanduser().is_file():
+        return ""
+    return (
+        f"{source} is missing: give its path as --config.model.word_vectors=FILE. GloVe is at "
+        "https://nlp.stanford.edu/projects/glove/; or take BERT's vectors, which download by name: "
+        "--config.model.word_vectors=bert."
+    )
 
 
 def read_word_vectors(source: str, words: Collection[str]) -> dict[str, np.ndarray]:
     """Vectors for those of `words` that have one, and for the source's commonest words."""
-    if is_bert(source):
+    if _is_bert(source):
         return _from_bert(source.partition(":")[2] or BERT, words)
     return _from_glove(epath.Path(source).expanduser(), set(words))
+
+
+def _is_bert(source: str) -> bool:
+    return source.partition(":")[0] == "bert"
 
 
 def _is_plain(word: str) -> bool:
@@ -67,7 +73,7 @@ def _from_bert(name: str, words: Collection[str]) -> dict[str, np.ndarray]:
     """A word of several pieces gets their mean."""
     import transformers  # Slow to import, and needed here alone.
 
-    checkpoint = hub.Checkpoint(name)
+    checkpoint = hub.HubModel(name)
     checkpoint.expect("bert")
     table = np.asarray(checkpoint.tensor("bert.embeddings.word_embeddings.weight"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)

@@ -1,9 +1,8 @@
 """The training loop."""
 
-import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,25 +10,21 @@ import numpy as np
 from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
+from crec_jax.config import with_added_keys
 from crec_jax.errors import Preempted
-from crec_jax.evaluation.run import Results, evaluate
-from crec_jax.inference.runner import Runner
-from crec_jax.inference.workdir import PathLike, Run, TrainedModel, Workdir
+from crec_jax.evaluation.run import Results
+from crec_jax.inference.workdir import PathLike, Workdir
 from crec_jax.storage.checkpoints import BestKeeper, Checkpoint, Checkpoints
 from crec_jax.training.logs import RunLog
-from crec_jax.training.packing import pack_state, unpack_state
 from crec_jax.training.plan import Plan, plan_run
 from crec_jax.training.preemption import stop_requests
-from crec_jax.training.selection import judge
 from crec_jax.training.state import (
     TrainState,
-    initial_state,
-    initial_weights,
+    first_state,
+    replicate,
     state_from_arrays,
     state_to_arrays,
 )
-from crec_jax.training.step import TrainStep, make_train_step
-from crec_jax.weights import flatten, nest
 from input_pipeline import loader
 from input_pipeline.errors import InputError
 
@@ -37,43 +32,33 @@ logger = logging.getLogger(__name__)
 
 
 def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
-    """Trains or resumes both stages, then evaluates the best weights on every other split."""
+    """Trains or resumes both stages, then evaluates the best weights on every other split.
+
+    An LVLM's adapter gives no results here: `diagnose` measures it.
+    """
     directory = Workdir(workdir)
-    plan = plan_run(config, directory)
-    runner = Runner(plan.family, config.eval.photos_per_device, config.eval.queries_per_device)
+    plan = plan_run(with_added_keys(config), directory)
     keeper = BestKeeper(directory.best)
     if plan.resumed:  # The run may have died between this checkpoint and its copy in best/.
         keeper.offer(plan.resumed)
     if plan.start < plan.total:
-        batches = _batches(plan)
-        state = _first_state(plan, batches)
+        batches = plan.task.batches(plan.run)
+        state = replicate(_first_state(plan, batches))
         _begin(plan, directory, state)
-        step = make_train_step(plan.family, config, state)
-        assess = functools.partial(judge, plan.run, runner, plan.dataset.holdout)
-        run_steps(plan.run, directory, state, batches, step, assess, keeper)
+        run_steps(plan, directory, state, batches, keeper)
     elif jax.process_index() == 0:
         directory.remove_partial_files()
-        logger.info("%s has finished its %d steps. Evaluating.", directory.path, plan.total)
-    if jax.process_index() > 0 and keeper.best:  # Its view of host 0's files may lag.
-        model = TrainedModel.of(config, plan.family, keeper.best)
-    else:
-        model = directory.read_model(config, plan.family)
-    return evaluate(model, plan.dataset.evaluation, directory.path, runner=runner)
+        logger.info("%s has finished its %d steps.", directory.path, plan.total)
+    return plan.task.finish(directory, keeper.best)
 
 
 def run_steps(
-    run: Run,
-    directory: Workdir,
-    first: TrainState,
-    batches: Any,
-    train_step: TrainStep,
-    assess: Callable[[TrainState], dict[str, Any]] | None = None,
-    keeper: BestKeeper | None = None,
+    plan: Plan, directory: Workdir, state: TrainState, batches: Any, keeper: BestKeeper
 ) -> None:
-    """Steps from `first` to the run's end. `assess` gives a checkpoint's notes, for `keeper`."""
-    config, (boundary, _) = run.config, run.stage_steps
-    start, total = int(first.step), sum(run.stage_steps)
-    state, stage_steps = pack_state(first), np.array(run.stage_steps, np.int32)
+    """Steps from `state` to the run's end."""
+    config, (boundary, _) = plan.run.config, plan.run.stage_steps
+    start, total = plan.start, plan.total
+    train_step, stage_steps = plan.task.make_step(), np.array(plan.run.stage_steps, np.int32)
     checkpoints = Checkpoints(directory.checkpoints, config.train.keep_checkpoints)
     with (
         stop_requests(start) as must_stop,
@@ -91,20 +76,18 @@ def run_steps(
                 continue  # Without waiting for the devices.
             row = {name: float(x) for name, x in jax.device_get(scalars).items()}
             row |= {"stage": 1 + (step > boundary), **log.speed(step)}
-            saved = unpack_state(state, first) if is_judged or is_stopping else None
+            # Copies: on a CPU, a view would keep the next step from reusing the buffer.
+            saved = jax.tree.map(np.array, state) if is_judged or is_stopping else None
             _check_finite(int(state.diverged_at), saved, log)
-            notes = {}
-            if assess and saved and is_judged:
-                notes = assess(saved)
-                row |= {f"holdout_{name}": value for name, value in notes["holdout"].items()}
+            notes = plan.task.judge(plan.run, saved) if saved and is_judged else {}
+            row |= {f"holdout_{name}": value for name, value in notes.get("holdout", {}).items()}
             if is_logged:
                 log.record(step, row)
             if saved:  # In this order, a kill at any point leaves what a restart can complete.
                 log.flush()
                 checkpoint = Checkpoint(step, state_to_arrays(saved), notes)
                 checkpoints.save(checkpoint)
-                if keeper:
-                    keeper.offer(checkpoint)
+                keeper.offer(checkpoint)
             if is_stopping:
                 multihost_utils.sync_global_devices("saved")
                 raise Preempted(f"Saved step {step}. The same command resumes the run.")
@@ -116,13 +99,13 @@ def _begin(plan: Plan, directory: Workdir, state: TrainState) -> None:
         return
     directory.remove_partial_files()
     if not plan.resumed:
-        plan.family.save(directory.path)
+        plan.task.save(directory.path)
         directory.write_training_photos(plan.training_photos)
     directory.write_run(plan.run)
     logger.info(
         "Training %s weights on %s rows, %d + %d steps, on %d %s device(s), in %s.%s",
-        f"{sum(x.size for x in state.params.values()):,}",
-        f"{len(plan.dataset.train):,}",
+        f"{sum(x.size for x in state.params.arrays.values()):,}",
+        f"{plan.task.rows:,}",
         *plan.run.stage_steps,
         jax.device_count(),
         jax.default_backend(),
@@ -146,31 +129,11 @@ def _check_finite(diverged_at: int, saved: TrainState | None, log: RunLog) -> No
     )
 
 
-def _batches(plan: Plan) -> Any:
-    """A picklable function from a step to this host's batch."""
-    config, rows = plan.run.config, plan.dataset.train
-    queries = dict.fromkeys(query for row in rows for query in (row.query, *row.counterparts))
-    plan.family.prepare(list(dict.fromkeys(row.photo for row in rows)), list(queries))
-    stages = [
-        loader.TrainingBatches(
-            stage, plan.family.featurizer, plan.layout, config.data.negatives, config.seed + index
-        )
-        if steps
-        else None
-        for index, (stage, steps) in enumerate(zip(plan.stages, plan.run.stage_steps, strict=True))
-    ]
-    return functools.partial(loader.batch_of_run, stages, plan.run.stage_steps[0])
-
-
 def _first_state(plan: Plan, batches: Any) -> TrainState:
     if plan.resumed:
-        return state_from_arrays(plan.resumed.arrays)
-    batch = batches(0)
-    photo, query = jax.tree.map(lambda x: x[0, :1], (batch.photo, batch.query))
-    weights = initial_weights(plan.family, photo, query, plan.run.config.seed, plan.inherited)
-    if plan.inherited is None:
-        weights = flatten(plan.family.load_pretrained(nest(weights)))
-    return initial_state(plan.family, weights)
+        return state_from_arrays(plan.run.config, plan.resumed.arrays)
+    weights = plan.task.first_weights(batches(0), plan.inherited)
+    return first_state(plan.run.config, weights, plan.task.frozen)
 
 
 def _profiled(batches: Iterator[Any], config: ConfigDict, directory: Workdir) -> Iterator[Any]:

@@ -1,65 +1,58 @@
-"""On the devices, each set of weights lives in two long vectors.
+"""On the devices, weights that are treated alike share one array.
 
 The optimizer, the average and the all-reduce then take a few kernels instead of several for each
-weight, which halves the compile time and the cost of a dispatch. Checkpoints hold named arrays.
+weight, which saves compile time and the cost of a dispatch.
 """
 
 import math
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Self
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float
+from flax import struct
 
-from crec_jax.training.state import WEIGHT_FIELDS, TrainState
 from crec_jax.weights import Weights
 
-_PACKED_FIELDS = [name for name in WEIGHT_FIELDS if name != "frozen"]
+Shape = tuple[int, ...]
+# From a weight's path and shape: the name of its array, and that array's shape with a -1 in it.
+Place = Callable[[str, Shape], tuple[str, Shape]]
 
 
-class Packed(NamedTuple):
-    """Matrices are apart from biases and scales, since weight decay applies to them alone."""
+class Packed(struct.PyTreeNode):
+    """A few arrays, of NumPy or JAX, and the path and shape of each weight in each of them."""
 
-    matrices: Float[Array, " m"]
-    vectors: Float[Array, " v"]
+    arrays: dict[str, Any]
+    members: tuple[tuple[str, tuple[tuple[str, Shape], ...]], ...] = struct.field(pytree_node=False)
 
+    @classmethod
+    def of(cls, weights: Weights, place: Place = lambda *_: ("all", (-1,))) -> Self:
+        """Packs each weight where `place` says."""
+        groups: dict[tuple[str, Shape], list[tuple[str, Shape]]] = {}
+        for path, x in sorted(weights.items()):
+            groups.setdefault(place(path, x.shape), []).append((path, x.shape))
+        arrays = {name: _join(weights, group).reshape(to) for (name, to), group in groups.items()}
+        return cls(arrays, tuple((name, tuple(group)) for (name, _), group in groups.items()))
 
-def pack(weights: Weights, xp: ModuleType) -> Packed:
-    """Flattens weights, with `numpy` or `jax.numpy` as `xp`."""
-    empty = xp.zeros(0, np.float32)
-    return Packed(
-        *(
-            xp.concatenate([empty, *(weights[path].ravel() for path in paths)])
-            for paths in _order(weights)
-        )
-    )
+    def holding(self, weights: Weights) -> Self:
+        """Other values for the same weights, packed in the same way."""
+        arrays = {n: _join(weights, g).reshape(self.arrays[n].shape) for n, g in self.members}
+        return self.replace(arrays=arrays)
 
-
-def unpack(packed: Packed, like: Weights, xp: ModuleType) -> Weights:
-    """The inverse of `pack`. `like` gives the names and shapes."""
-    weights = {}
-    for vector, paths in zip(packed, _order(like), strict=True):
-        ends = np.cumsum([math.prod(like[path].shape) for path in paths], dtype=int)
-        for path, part in zip(paths, xp.split(vector, ends[:-1].tolist()), strict=False):
-            weights[path] = part.reshape(like[path].shape)
-    return weights
-
-
-def pack_state(state: TrainState) -> Any:
-    """The form that the step takes and returns. Frozen weights stay as they are."""
-    packed: dict[str, Any] = {name: pack(getattr(state, name), np) for name in _PACKED_FIELDS}
-    return state._replace(**packed)
+    def named(self) -> Weights:
+        """Each weight under its path."""
+        weights = {}
+        for name, group in self.members:
+            vector, ends = self.arrays[name].ravel(), np.cumsum([math.prod(s) for _, s in group])
+            parts = vector.__array_namespace__().split(vector, ends[:-1].tolist())
+            weights |= {path: x.reshape(to) for (path, to), x in zip(group, parts, strict=True)}
+        return weights
 
 
-def unpack_state(packed: Any, like: TrainState) -> TrainState:
-    """Fetches the step's state from the devices, as named NumPy arrays."""
-    # Copies: on a CPU, a view would keep the next step from reusing the buffer.
-    host = jax.tree.map(np.array, packed._replace(frozen={}))
-    named = {name: unpack(getattr(host, name), getattr(like, name), np) for name in _PACKED_FIELDS}
-    return host._replace(frozen=like.frozen, **named)
+def _join(weights: Weights, group: Any) -> Any:
+    parts = [weights[path].ravel() for path, _ in group]
+    return parts[0].__array_namespace__().concat(parts)
 
 
-def _order(weights: Weights) -> tuple[list[str], list[str]]:
-    paths = sorted(weights)
-    return [p for p in paths if weights[p].ndim > 1], [p for p in paths if weights[p].ndim <= 1]
+def pack_state(state: Any) -> Any:
+    """A `TrainState` is packed already."""
+    return state

@@ -10,19 +10,16 @@ from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
 from crec_jax.config import flat_config
-from crec_jax.data import read_records
-from crec_jax.families.lookup import family_class
-from crec_jax.families.protocol import Family
-from crec_jax.inference.workdir import Run, TrainedModel, Workdir
+from crec_jax.inference.calibration import Calibration
+from crec_jax.inference.workdir import Run, Workdir
 from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
+from crec_jax.training.tasks import AdapterTask, BoxTask
 from crec_jax.weights import Weights
-from input_pipeline.dataset import Dataset, check_photos, portable_key, split_records
 from input_pipeline.errors import InputError
 from input_pipeline.loader import Layout
-from input_pipeline.stages import Stage, plan_stages
 
 # What may differ between hosts. Files may move, since the data has a fingerprint.
-_LOCAL = ("data.annotations", "data.images", "data.workers", "train.profile_steps")
+_LOCAL = ("data.annotations", "data.images", "data.columns", "data.workers", "train.profile_steps")
 # What may differ when a run resumes.
 _MAY_CHANGE = (
     *_LOCAL, "dtype", "scenes.val", "train.num_steps", "train.epochs", "train.log_every",
@@ -35,10 +32,7 @@ class Plan:
     """A run that has passed its checks."""
 
     run: Run
-    family: Family
-    dataset: Dataset
-    stages: tuple[Stage, Stage]
-    layout: Layout
+    task: BoxTask | AdapterTask
     resumed: Checkpoint | None
     inherited: Weights | None  # From `init_from`.
     training_photos: set[str]  # With the held-out ones, and those of `init_from`.
@@ -60,43 +54,28 @@ def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
     stored = run_to_resume(workdir)
     if stored:
         check_same_config(config, stored.config, workdir)
-    dataset = split_records(read_records(config), config.data.train_split, config.data.holdout)
-    fingerprint = dataset.fingerprint()
+    task = (AdapterTask if config.family == "lvlm" else BoxTask)(config, layout, stored)
+    run, photos = Run(config, task.stage_steps, task.fingerprint), task.photos
+    resumed = parent = inherited = None
     if stored:
-        check_same_data(stored, fingerprint, workdir)
-    stages = plan_stages(
-        dataset.train, config.train.queries_per_photo, config.train.counterfactuals
-    )
-    if config.init_from:  # True queries alone would teach a trained head to accept everything.
-        stages = (dataclasses.replace(stages[0], is_judged=False), stages[1])
-    lengths, resumed, parent = stage_steps(config, stages, layout), None, None
-    if stored:
-        resumed, family = newest_checkpoint(workdir), workdir.read_family(config)
-        lengths = extended(lengths, stored.stage_steps, resumed.step)
-    else:
+        check_same_data(stored, task.fingerprint, workdir)
+        resumed = newest_checkpoint(workdir)
+        lengths = extended(task.stage_steps, stored.stage_steps, resumed.step)
+        run = run._replace(stage_steps=lengths, calibration=stored.calibration)
+    elif config.init_from:
         parent = _parent(config)
-        inherits = parent.family if parent else None
-        family = family_class(config).create(config, dataset.train, inherits)
-    for rows in (dataset.train, dataset.holdout, *dataset.evaluation.values()):
-        check_photos(rows, layout.host, layout.hosts)
-    run = Run(config, lengths, fingerprint)
-    if earlier := stored or parent:
-        run = run._replace(calibration=earlier.calibration)
+        _, inherited, notes = parent.read_best()
+        run = run._replace(calibration=Calibration(**notes.get("calibration", {})))
+        photos = photos | (parent.read_training_photos() or set())
+    task.open(workdir if stored else None, parent)
     check_hosts_agree(run, resumed.step if resumed else 0, workdir)
-    photos = {portable_key(row.photo) for row in dataset.train + dataset.holdout}
-    if parent:
-        photos |= Workdir.named(config.init_from).read_training_photos() or set()
-    inherited = parent.weights if parent else None
-    return Plan(run, family, dataset, stages, layout, resumed, inherited, photos)
+    return Plan(run, task, resumed, inherited, photos)
 
 
 def batch_layout(config: ConfigDict) -> Layout:
     """Shares the global batch out in whole photos."""
-    size, queries, devices = (
-        config.train.batch_size,
-        config.train.queries_per_photo,
-        jax.device_count(),
-    )
+    size, queries = config.train.batch_size, config.train.queries_per_photo
+    devices = jax.device_count()
     if size % (unit := queries * devices):
         raise InputError(
             f"config.train.batch_size is {size}, which doesn't divide over {devices} device(s) "
@@ -106,26 +85,6 @@ def batch_layout(config: ConfigDict) -> Layout:
     return Layout(
         size // queries, jax.local_device_count(), jax.process_index(), jax.process_count()
     )
-
-
-def stage_steps(config: ConfigDict, stages: tuple[Stage, Stage], layout: Layout) -> tuple[int, int]:
-    """The one place where epochs become steps. A stage without rows gets none."""
-    first, second = (
-        epochs * stage.steps_per_epoch(layout.photos)
-        for epochs, stage in zip(config.train.epochs, stages, strict=True)
-    )
-    if not stages[0].photos or not first + second:
-        raise InputError(
-            "There is nothing to train on: no training row has a box, "
-            "or the only stage with rows has 0 epochs."
-        )
-    total = config.train.num_steps or max(round(first + second), 2)
-    if config.train.num_steps and first and second:
-        first, second = config.train.epochs
-    last = round(total * second / (first + second))
-    if first and second:  # However short the run, both stages get a step.
-        last = max(min(last, total - 1), 1)
-    return total - last, last
 
 
 def extended(wanted: tuple[int, int], stored: tuple[int, int], done: int) -> tuple[int, int]:
@@ -191,12 +150,12 @@ def newest_checkpoint(workdir: Workdir) -> Checkpoint:
     )
 
 
-def _parent(config: ConfigDict) -> TrainedModel | None:
-    parent = TrainedModel.load(config.init_from) if config.init_from else None
-    if parent and parent.config.family != config.family:
-        preset = f":{parent.config.preset}" if parent.config.preset else ""
+def _parent(config: ConfigDict) -> Workdir:
+    parent = Workdir.named(config.init_from)
+    if (theirs := parent.read_run().config).family != config.family:
+        preset = f":{theirs.preset}" if theirs.preset else ""
         raise InputError(
-            f"config.init_from names a {parent.config.family!r} model, and this config is for a "
+            f"config.init_from names a {theirs.family!r} model, and this config is for a "
             f"{config.family!r} one. Use --config=configs/crec.py{preset}."
         )
     return parent

@@ -1,44 +1,102 @@
 """Everything that a training step changes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
+from jaxtyping import Array, Int
+from ml_collections import ConfigDict
 
 from crec_jax.families.protocol import Family
+from crec_jax.models.outputs import DEVICE_AXIS
+from crec_jax.training.optimizer import make_optimizer, pack_params
+from crec_jax.training.packing import Packed
 from crec_jax.weights import Weights, flatten
 from input_pipeline.errors import InputError, some_of
+
+_PACKED = ("params", "statistics", "average_params", "average_statistics")
 
 
 class TrainState(NamedTuple):
     """Frozen weights stay apart, so that they have no gradient, optimizer state or average."""
 
-    step: Any  # Finished updates.
-    diverged_at: Any  # The first step with a non-finite loss or gradient, or 0.
+    step: Int[Array, ""]  # Finished updates.
+    diverged_at: Int[Array, ""]  # The first step with a non-finite loss or gradient, or 0.
     frozen: Weights
-    params: Weights
-    statistics: Weights  # BatchNorm's.
-    first_moment: Weights  # Adam's.
-    second_moment: Weights
-    average_params: Weights  # The EMA.
-    average_statistics: Weights
+    params: Packed
+    statistics: Packed  # BatchNorm's.
+    opt_state: optax.OptState
+    average_params: Packed  # The EMA.
+    average_statistics: Packed
 
     def averaged_weights(self) -> Weights:
         """The weights that are evaluated, and kept as `best/`."""
-        return self.frozen | self.average_params | self.average_statistics
+        return self.frozen | self.average_params.named() | self.average_statistics.named()
 
 
-WEIGHT_FIELDS = TrainState._fields[2:]
+def first_state(config: ConfigDict, weights: Weights, frozen: Sequence[str] = ()) -> TrainState:
+    """The state before the first step. `frozen` lists paths, as `Family.frozen` does."""
+    prefixes = tuple(f"{kind}/{path}/" for kind in ("params", "batch_stats") for path in frozen)
+    fixed = {path: x for path, x in weights.items() if f"{path}/".startswith(prefixes)}
+    changing = {path: x for path, x in weights.items() if path not in fixed}
+    trained = {path: x for path, x in changing.items() if path.startswith("params/")}
+    params, zero = pack_params(config.optimizer, trained), jax.device_put(np.int32(0))
+    statistics = Packed.of({path: x for path, x in changing.items() if path not in trained})
+    optimizer = make_optimizer(config.optimizer, params, config.optimizer.learning_rate)
+    opt_state = jax.jit(optimizer.init)(params.arrays)
+    return TrainState(zero, zero, fixed, params, statistics, opt_state, params, statistics)
+
+
+def replicate(state: TrainState) -> TrainState:
+    """Puts a state where the step leaves it. Otherwise step 2 would be traced and compiled anew."""
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), DEVICE_AXIS), jax.P())
+    return jax.device_put(jax.tree.map(np.array, state), everywhere)  # Copies, to be donated.
 
 
 def state_to_arrays(state: TrainState) -> dict[str, Any]:
-    """What a checkpoint stores: the fields by name, without the empty ones."""
-    return {name: x for name, x in state._asdict().items() if name not in WEIGHT_FIELDS or x}
+    """What a checkpoint stores: the fields that aren't empty, with each array under its path."""
+    parts = {name: getattr(state, name).named() for name in _PACKED}
+    parts["frozen"] = state.frozen
+    parts["opt_state"] = {_key(path): x for path, x in jax.tree.leaves_with_path(state.opt_state)}
+    counters = {"step": state.step, "diverged_at": state.diverged_at}
+    return counters | {name: part for name, part in parts.items() if part}
 
 
-def state_from_arrays(arrays: dict[str, Any]) -> TrainState:
-    """The inverse of `state_to_arrays`."""
-    return TrainState(**{name: {} for name in WEIGHT_FIELDS} | arrays)
+def state_from_arrays(config: ConfigDict, arrays: dict[str, Any]) -> TrainState:
+    """The inverse of `state_to_arrays`, for checkpoints of any format."""
+    state = first_state(config, arrays["params"] | arrays.get("statistics", {}))
+    if "first_moment" in arrays:
+        opt_state = _from_format_1(state, arrays)
+    else:
+        stored = arrays.get("opt_state", {})
+        opt_state = jax.tree.map_with_path(lambda path, _: stored[_key(path)], state.opt_state)
+    packed = {name: getattr(state, name).holding(arrays.get(name, {})) for name in _PACKED}
+    rest = {name: arrays.get(name, {}) for name in ("step", "diverged_at", "frozen")}
+    return TrainState(opt_state=opt_state, **packed, **rest)
+
+
+def _from_format_1(state: TrainState, arrays: dict[str, Any]) -> optax.OptState:
+    """Format 1 held Adam's two moments for every weight, and Muon used the first."""
+
+    def moment(name: str, like: Any) -> Any:
+        packed = state.params.holding(arrays[name]).arrays
+        return jax.tree.map_with_path(lambda path, _: packed[_key(path)], like)
+
+    def fill(part: Any) -> Any:
+        if isinstance(part, optax.ScaleByAdamState):
+            part = part._replace(count=arrays["step"], nu=moment("second_moment", part.nu))
+        else:  # That Muon didn't correct its momentum's bias, and optax's doesn't at such a count.
+            part = part._replace(count=np.int32(2**30))
+        return part._replace(mu=moment("first_moment", part.mu))
+
+    kinds = optax.ScaleByAdamState | optax.contrib.MuonState
+    return jax.tree.map(fill, state.opt_state, is_leaf=lambda part: isinstance(part, kinds))
+
+
+def _key(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def initial_weights(
@@ -88,14 +146,6 @@ def _check_fit(inherited: Weights, shapes: Weights) -> None:
         )
 
 
-def initial_state(family: Family, weights: Weights) -> TrainState:
-    """The state before the first step, as NumPy arrays."""
-    prefixes = tuple(
-        f"{kind}/{path}/" for kind in ("params", "batch_stats") for path in family.frozen
-    )
-    frozen = {path: x for path, x in weights.items() if f"{path}/".startswith(prefixes)}
-    changing = {path: x for path, x in weights.items() if path not in frozen}
-    params = {path: x for path, x in changing.items() if path.startswith("params/")}
-    statistics = {path: x for path, x in changing.items() if path not in params}
-    zeros, zero = jax.tree.map(np.zeros_like, params), np.zeros((), np.int32)
-    return TrainState(zero, zero, frozen, params, statistics, zeros, zeros, params, statistics)
+def initial_state(family: Any, weights: Weights) -> TrainState:
+    """`first_state` for a family's own config."""
+    return first_state(family.config, weights, family.frozen)

@@ -1,6 +1,7 @@
 """The pmapped training step."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,24 +11,32 @@ from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from crec_jax.families.protocol import Family
+from crec_jax.lvlm import adapter
+from crec_jax.lvlm.inputs import some_layers
 from crec_jax.models import losses, regularizers
 from crec_jax.models.outputs import DEVICE_AXIS, Outputs
-from crec_jax.training.optimizer import ema_decay, learning_rate, update
-from crec_jax.training.packing import Packed, pack, unpack
+from crec_jax.pretrained.hub import Params
+from crec_jax.pretrained.smolvlm import SmolVlm
+from crec_jax.training.optimizer import ema_decay, learning_rate, make_optimizer
+from crec_jax.training.packing import Packed
 from crec_jax.training.state import TrainState
 from crec_jax.weights import Variables, flatten, nest
 from input_pipeline.loader import Batch
 
 Scalars = dict[str, Float[Array, ""]]
-TrainStep = Callable[[Any, Batch, Any], tuple[Any, Scalars]]
+TrainStep = Callable[[TrainState, Any, Any], tuple[TrainState, Scalars]]
 # From weights, a batch and a key: this device's shares of the losses, and new statistics.
 Measure = Callable[[Variables, Any, Array], tuple[Scalars, Variables]]
 
+_pmap = functools.partial(jax.pmap, axis_name=DEVICE_AXIS, out_axes=None)
 
-def make_train_step(family: Family, config: ConfigDict, like: TrainState) -> TrainStep:
+
+def make_train_step(
+    family: Family, config: ConfigDict, like: Any = None, *, devices: Sequence[Any] | None = None
+) -> TrainStep:
     """The step takes the state, this host's batch (devices first), and the stages' lengths.
 
-    The state is `pack_state(like)` at first. It is replicated, has no device axis, and is donated.
+    The state is replicated, has no device axis, and is donated.
     """
 
     def measure(variables: Variables, batch: Any, key: Array) -> tuple[Scalars, Variables]:
@@ -47,44 +56,50 @@ def make_train_step(family: Family, config: ConfigDict, like: TrainState) -> Tra
             terms |= parts | {"loss": terms["loss"] + penalty}
         return terms, dict(changed)
 
-    def step(state: Any, batch: Batch, stage_steps: Array) -> tuple[Any, Scalars]:
-        return take_step(measure, config, like, state, batch, stage_steps)
+    step = functools.partial(take_step, measure, config)
+    return _pmap(step, in_axes=(None, 0, None), donate_argnums=0, devices=devices)
 
-    return jax.pmap(step, DEVICE_AXIS, in_axes=(None, 0, None), out_axes=None, donate_argnums=0)
+
+def make_adapter_step(
+    lvlm: SmolVlm, config: ConfigDict, *, devices: Sequence[Any] | None = None
+) -> tuple[Callable, Params]:
+    """As `make_train_step`, with the frozen layers: a first argument that no checkpoint holds."""
+    decoder, params = some_layers(lvlm, slice(config.lvlm.layer, None))
+    del params["embeddings"]
+
+    def step(frozen: Params, *rest: Any) -> tuple[TrainState, Scalars]:
+        return take_step(functools.partial(adapter.measure, config, decoder, frozen), config, *rest)
+
+    return _pmap(step, in_axes=(None, None, 0, None), donate_argnums=1, devices=devices), params
 
 
 def take_step(
-    measure: Measure,
-    config: ConfigDict,
-    like: TrainState,
-    state: Any,
-    batch: Any,
-    stage_steps: Array,
-) -> tuple[Any, Scalars]:
+    measure: Measure, config: ConfigDict, state: TrainState, batch: Any, stage_steps: Array
+) -> tuple[TrainState, Scalars]:
     """One device's part in an update, whatever the model and its losses."""
     key = jax.random.fold_in(jax.random.key(config.seed, impl="rbg"), state.step)
     key = jax.random.fold_in(key, jax.lax.axis_index(DEVICE_AXIS))
 
     def objective(params: Packed) -> tuple[Array, tuple[Scalars, Packed]]:
-        weights = unpack(params, like.params, jnp) | unpack(state.statistics, like.statistics, jnp)
-        terms, changed = measure(nest(state.frozen | weights), batch, key)
-        statistics = {path: x for path, x in flatten(changed).items() if path in like.statistics}
-        return terms["loss"], (terms, pack(statistics, jnp))
+        weights = state.frozen | params.named() | state.statistics.named()
+        terms, changed = measure(nest(weights), batch, key)
+        return terms["loss"], (terms, state.statistics.holding(flatten(changed)))
 
     grads, (terms, statistics) = jax.grad(objective, has_aux=True)(state.params)
     # Each device's terms are already shares of the global mean, so they add up.
     grads, terms = jax.lax.psum((grads, terms), DEVICE_AXIS)
-    rate, norm = (
-        learning_rate(config.optimizer, stage_steps, state.step),
-        optax.tree.norm(grads),
-    )
-    state = update(config.optimizer, state, grads, rate, like.params)
+    rate, norm = learning_rate(config.optimizer, stage_steps, state.step), optax.tree.norm(grads)
+    optimizer = make_optimizer(config.optimizer, state.params, rate)
+    updates, opt_state = optimizer.update(grads.arrays, state.opt_state, state.params.arrays)
+    params = state.params.replace(arrays=optax.apply_updates(state.params.arrays, updates))
     share = 1 - ema_decay(config.optimizer.ema_decay, state.step)
     diverges = (state.diverged_at == 0) & ~jnp.isfinite(terms["loss"] + norm)
     state = state._replace(
         step=state.step + 1,
+        params=params,
         statistics=statistics,
-        average_params=optax.incremental_update(state.params, state.average_params, share),
+        opt_state=opt_state,
+        average_params=optax.incremental_update(params, state.average_params, share),
         average_statistics=optax.incremental_update(statistics, state.average_statistics, share),
         diverged_at=jnp.where(diverges, state.step + 1, state.diverged_at),
     )

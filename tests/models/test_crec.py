@@ -12,21 +12,17 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (2, 16, 24, 3), np.uint8)
 TOKENS = np.array([[[1, 2, 3, 0], [1, 0, 2, 3]], [[3, 2, 1, 0], [2, 0, 0, 0]]])
 
 
-def forward(model, images, tokens):
-    features = model.encode_photos({"image": images}, False)
-    return model.answer(features, {"tokens": tokens, "word_mask": tokens > 0}, False)
-
-
 @functools.cache
 def outputs(dtype="float32", shares_photos=True):
     images, tokens = IMAGES, TOKENS
     if not shares_photos:
         images, tokens = images.repeat(2, 0), tokens.reshape(4, 1, 4)
     model = CRecFamily(tiny.config(f"dtype={dtype}"), Vocabulary("abc"), 4).model
-    variables = random_variables(model, images, tokens, method=forward, gain=1.7)
+    inputs = {"image": images}, {"tokens": tokens, "word_mask": tokens > 0}
+    variables = random_variables(model, *inputs, gain=1.7)
     assert {x.dtype for x in jax.tree.leaves(variables)} == {np.dtype("float32")}
     with jax.default_matmul_precision("highest"):
-        return jax.jit(lambda v: model.apply(v, images, tokens, method=forward))(variables)
+        return jax.jit(lambda v: model.apply(v, *inputs))(variables)
 
 
 def test_sharing_a_photo_changes_no_answer_and_neither_does_an_unknown_word():

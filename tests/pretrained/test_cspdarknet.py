@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from crec_jax.config import load_config
 from crec_jax.families.crec import CRecFamily
-from crec_jax.models.backbone import CspDarkNet, to_unit_range
+from crec_jax.models.backbones.cspdarknet import CspDarkNet
 from crec_jax.pretrained.cspdarknet import import_backbone
 from input_pipeline.errors import InputError
 
@@ -48,7 +48,7 @@ def test_the_backbone_matches_the_release(published, like, tmp_path):
     safetensors.numpy.save_file(published, tmp_path / "weights.safetensors")
     variables = import_backbone(str(tmp_path / "weights.safetensors"), like)
     expected = np.load(PARITY / "backbone.npz")
-    run = jax.jit(lambda v, image: BACKBONE.apply(v, to_unit_range(image, np.float32), False))
+    run = jax.jit(lambda v, image: BACKBONE.apply(v, image / 255, False))
     with jax.default_matmul_precision("highest"):
         maps = run(variables, expected["image"])
     for name, ours in zip(("stride8", "stride16", "stride32"), maps, strict=True):

@@ -1,21 +1,31 @@
 import jax
 import pytest
 
-from crec_jax.inference import runner as inference
-from crec_jax.training import loop, step
+from crec_jax.config import flat_config
+from crec_jax.training import tasks
 
+# What a step or a runner is traced from, beside its other arguments.
+_TRACED = ("seed", "dtype", "model.", "loss.", "binding.", "optimizer.")
 _PROGRAMS = {}
 
 
 @pytest.fixture
 def reused_programs(monkeypatch):
-    """Runs of the tiny config share one traced step and one runner, which saves seconds in each."""
+    """Runs with the same model and recipe share a traced step and a runner, which saves seconds."""
 
     def once(make):
-        return lambda *args: _PROGRAMS.get(make) or _PROGRAMS.setdefault(make, make(*args))
+        def cached(family, *rest):
+            values = [x for x in flat_config(family.config).items() if x[0].startswith(_TRACED)]
+            sizes = [x for x in rest if isinstance(x, int)]
+            key = (make, *values, *sizes, *family.vocabulary.words, family.config.data.image_size)
+            if key not in _PROGRAMS:
+                _PROGRAMS[key] = make(family, *rest)
+            return _PROGRAMS[key]
 
-    monkeypatch.setattr(loop, "make_train_step", once(step.make_train_step))
-    monkeypatch.setattr(loop, "Runner", once(inference.Runner))
+        return cached
+
+    monkeypatch.setattr(tasks, "make_train_step", once(tasks.make_train_step))
+    monkeypatch.setattr(tasks, "Runner", once(tasks.Runner))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from crec_jax.inference.workdir import Workdir
 from crec_jax.lvlm.adapter import load_adapter
 from crec_jax.lvlm.inputs import PairBatches
 from crec_jax.main import main
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 from crec_jax.pretrained.smolvlm import SmolVlm
 from crec_jax.storage.checkpoints import Checkpoints
 from input_pipeline.loader import Layout
@@ -84,7 +84,7 @@ def workdir(folder):
 
 @pytest.fixture(scope="module")
 def model(folder):
-    return SmolVlm(Checkpoint(str(folder / "model")))
+    return SmolVlm(HubModel(str(folder / "model")))
 
 
 def whole_model_loss(model, adapter):

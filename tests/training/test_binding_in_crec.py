@@ -8,8 +8,7 @@ from crec_jax.config import load_config
 from crec_jax.data import read_records
 from crec_jax.families.crec import CRecFamily
 from crec_jax.inference.workdir import TrainedModel
-from crec_jax.training.packing import pack_state
-from crec_jax.training.state import initial_state, initial_weights
+from crec_jax.training.state import first_state, initial_weights
 from crec_jax.training.step import make_train_step
 from crec_jax.weights import nest
 from input_pipeline.errors import InputError
@@ -74,9 +73,9 @@ def test_a_trained_module_is_never_dropped_in_silence(base, inputs, weights):
 
 
 def test_the_step_reports_both_regularisers(family, weights):
-    state = initial_state(family, weights)
-    step = make_train_step(family, CONFIG, state)
-    _, scalars = jax.eval_shape(step, pack_state(state), batch_of(family), np.array([0, 8]))
+    state = first_state(CONFIG, weights)
+    step = make_train_step(family, CONFIG)
+    _, scalars = jax.eval_shape(step, state, batch_of(family), np.array([0, 8]))
     assert {"loss_invariance", "loss_change"} <= scalars.keys()
 
 

@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import optax
 import pytest
 from etils import epath
 
@@ -13,6 +14,7 @@ from crec_jax.evaluation.run import default_runner, evaluate
 from crec_jax.inference.workdir import TrainedModel
 from crec_jax.storage.checkpoints import Checkpoints
 from crec_jax.training.loop import train_and_evaluate
+from crec_jax.training.state import state_from_arrays
 from tests import processes, tiny
 from tests.processes import Fault
 
@@ -39,10 +41,11 @@ def assert_same_to_rounding(workdir, reference):
     found, wanted = (
         Checkpoints(epath.Path(run / "checkpoints")).newest().arrays for run in (workdir, reference)
     )
-    compared = 0
+    state, compared = state_from_arrays(tiny.config(), wanted), 0
+    squares = state.params.replace(arrays=optax.tree.get(state.opt_state, "nu")).named()
     for name, weights in wanted["params"].items():
         # Adam turns a gradient of pure rounding, as of a bias before BatchNorm, into a full step.
-        learns = wanted["second_moment"][name] > 1e-13
+        learns = squares[name] > 1e-13
         np.testing.assert_allclose(found["params"][name][learns], weights[learns], atol=1e-4)
         compared += learns.sum()
     assert compared > 0.8 * sum(x.size for x in wanted["params"].values())

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+import jax
 import numpy as np
 import pytest
 from etils import epath
@@ -13,7 +14,7 @@ from crec_jax.errors import InputError, Preempted
 from crec_jax.inference.workdir import TrainedModel, Workdir
 from crec_jax.main import main
 from crec_jax.storage.checkpoints import Checkpoints
-from crec_jax.training import loop
+from crec_jax.training import loop, tasks
 from crec_jax.training.logs import RunLog
 from crec_jax.training.loop import train_and_evaluate
 from tests import processes, tiny
@@ -64,7 +65,7 @@ def test_signals_save_the_step_that_they_interrupt(halfway, tiny_workdir, monkey
 
 
 def test_a_finished_run_only_evaluates(copy, tiny_workdir, monkeypatch):
-    monkeypatch.delattr(loop, "make_train_step")
+    monkeypatch.delattr(tasks, "make_train_step")
     (copy / "results.json").rename(copy / ".results.json.0123abcd.partial")  # As a kill leaves it.
     log = (copy / "metrics.jsonl").read_bytes()
     train_and_evaluate(tiny.config(), copy)
@@ -106,7 +107,7 @@ def test_init_from_starts_a_new_run_from_the_best_weights(tiny_workdir, tmp_path
     firsts, run_steps = [], loop.run_steps
 
     def watched(run, directory, first, *rest):
-        firsts.append(first)
+        firsts.append(jax.tree.map(np.array, first))
         run_steps(run, directory, first, *rest)
 
     monkeypatch.setattr(loop, "run_steps", watched)
@@ -116,8 +117,8 @@ def test_init_from_starts_a_new_run_from_the_best_weights(tiny_workdir, tmp_path
 
     parent, (first,) = TrainedModel.load(tiny_workdir), firsts
     assert first.step == 0
-    assert not any(x.any() for x in first.first_moment.values())
-    np.testing.assert_equal(first.frozen | first.params | first.statistics, parent.weights)
+    assert not any(x.any() for x in jax.tree.leaves(first.opt_state))
+    np.testing.assert_equal(first.params.named() | first.statistics.named(), parent.weights)
     assert [row["step"] for row in processes.metrics(tmp_path / "run")] == [1, 2]
     # It has seen no pair, so it keeps the parent's calibration.
     assert TrainedModel.load("run").calibration == parent.calibration != (1, 0)

@@ -36,7 +36,7 @@ def workdir(tmp_path, monkeypatch):
         Image.new("RGB", (10, 10)).save(f"{name}.png")
     directory = Workdir("run")
     planned = plan.plan_run(tiny.config("data.annotations=rows.csv"), directory)
-    planned.family.save(directory.path)
+    planned.task.save(directory.path)
     directory.write_run(planned.run)
     Checkpoints(directory.checkpoints).save(Checkpoint(4, {"x": np.ones(1)}, {}))
     return tmp_path / "run"
@@ -148,8 +148,8 @@ def test_a_damaged_or_foreign_config(refusal, workdir, text):
 
 def test_a_later_format(refusal, workdir):
     stored = json.loads((workdir / "config.json").read_text())
-    (workdir / "config.json").write_text(json.dumps(stored | {"format_version": 2}))
-    assert "format version 2" in refusal()
+    (workdir / "config.json").write_text(json.dumps(stored | {"format_version": 99}))
+    assert "format version 99" in refusal()
 
 
 @pytest.mark.parametrize(("column", "message"), [(0, r"steps \[4, 5\]"), (1, "config or data")])

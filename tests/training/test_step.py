@@ -5,8 +5,7 @@ import pytest
 from crec_jax.benchmark.timing import count_flops
 from crec_jax.data import read_records
 from crec_jax.families.crec import CRecFamily
-from crec_jax.training.packing import pack_state, unpack_state
-from crec_jax.training.state import initial_state, initial_weights
+from crec_jax.training.state import first_state, initial_weights, replicate
 from crec_jax.training.step import make_train_step
 from crec_jax.weights import flatten
 from input_pipeline.loader import Layout, TrainingBatches
@@ -24,17 +23,15 @@ def set_up(*overrides):
     family = CRecFamily(config, Vocabulary(words_of(records)), config.model.word_width)
     batch = TrainingBatches(plan_stages(records, 4, True)[1], family.featurizer, Layout(4), 1, 0)(0)
     photo, query = jax.tree.map(lambda x: x[0], (batch.photo, batch.query))
-
-    def forward(model):
-        return model.answer(model.encode_photos(photo, False), query, False)
-
-    state = initial_state(family, flatten(random_variables(family.model, method=forward)))
-    return make_train_step(family, config, state), state, batch, family
+    state = first_state(
+        config, flatten(random_variables(family.model, photo, query)), family.frozen
+    )
+    return make_train_step(family, config), state, batch, family
 
 
 def flops(*overrides):
     step, state, batch, _ = set_up(*overrides)
-    return count_flops(jax.make_jaxpr(step)(pack_state(state), batch, STAGE_STEPS).jaxpr)
+    return count_flops(jax.make_jaxpr(step)(state, batch, STAGE_STEPS).jaxpr)
 
 
 def test_frozen_layers_cost_no_backward_pass():
@@ -44,7 +41,7 @@ def test_frozen_layers_cost_no_backward_pass():
     assert flops() - flops("model.freeze_backbone=True") == stem + 2 * stage + into_the_last_block
 
 
-def test_a_step_in_bfloat16_with_dropout_and_a_frozen_trunk():
+def test_a_step_in_bfloat16_with_dropout_and_a_frozen_trunk(compiles):
     step, first, batch, _ = set_up(
         "model.freeze_backbone=True",
         "model.word_vectors=bert",
@@ -52,22 +49,25 @@ def test_a_step_in_bfloat16_with_dropout_and_a_frozen_trunk():
         "model.dropout=0.1",
         "optimizer.name=muon",
     )
-    packed, scalars = step(pack_state(first), batch, STAGE_STEPS)
-    after, scalars = unpack_state(packed, first), jax.tree.map(float, scalars)
+    placed = replicate(first)
+    compiles.clear()
+    stepped, scalars = step(placed, batch, STAGE_STEPS)
+    after, scalars = jax.tree.map(np.array, stepped), jax.tree.map(float, scalars)
+    step(stepped, batch, STAGE_STEPS)
+    assert len(compiles) == 1
     assert {"/".join(path.split("/")[:3]) for path in first.frozen} == {
         *(f"{kind}/backbone/model_{i}" for kind in ("params", "batch_stats") for i in (0, 1)),
         "params/text/words",
     }
-    jax.tree.map(np.testing.assert_array_equal, packed.frozen, first.frozen)
-    assert all((x != first.statistics[path]).any() for path, x in after.statistics.items())
+    jax.tree.map(np.testing.assert_array_equal, after.frozen, first.frozen)
+    before, params = first.params.named() | first.statistics.named(), after.params.named()
+    assert all((x != before[path]).any() for path, x in after.statistics.named().items())
     # Softmax ignores a shift, so only these biases may go without a gradient.
-    still = [path for path, x in after.params.items() if (x == first.params[path]).all()]
+    still = [path for path, x in params.items() if (x == before[path]).all()]
     assert all(path.endswith(("key/bias", "collect/bias", "pool_score/bias")) for path in still)
-    for path, x in after.average_params.items():  # The first decay is 1/10.
+    for path, x in after.average_params.named().items():  # The first decay is 1/10.
         assert x.dtype == np.float32
-        np.testing.assert_allclose(
-            x, 0.1 * first.params[path] + 0.9 * after.params[path], atol=1e-6
-        )
+        np.testing.assert_allclose(x, 0.1 * before[path] + 0.9 * params[path], atol=1e-6)
     parts = [scalars[f"loss_{name}"] for name in ("counterfactual", "contrastive", "word")]
     assert min(parts) > 0
     assert scalars["loss"] == pytest.approx(scalars["loss_box"] + 2 * sum(parts), rel=1e-5)

@@ -6,9 +6,14 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from ml_collections import ConfigDict
 
+from crec_jax.models.backbones import Backbone
 from crec_jax.models.convolution import Maps
 from crec_jax.models.layers import ConvUnit
+from crec_jax.pretrained.cspdarknet import import_backbone
+from crec_jax.weights import Variables
+from input_pipeline.errors import InputError
 
 Unit = functools.partial(ConvUnit, activation=nn.silu)
 
@@ -52,13 +57,29 @@ def _max_along(x: Maps, axis: int) -> Maps:
     return nn.max_pool(x, window, padding="SAME")
 
 
-class CspDarkNet(nn.Module):
+class CspDarkNet(Backbone):
     """A stem, then a stride-2 unit and a CSP block per stage. Gives the last stages' maps."""
 
     widths: Sequence[int]  # The stem's, then each stage's.
     depths: Sequence[int]
     frozen: bool  # All but the last CSP block and SPPF.
     scales: int = 3  # The paper's K.
+    file: str = ""  # Of published weights.
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(2 ** (1 + stage) for stage in range(len(self.widths)))[-self.scales :]
+
+    @property
+    def frozen_paths(self) -> tuple[str, ...]:
+        return tuple(f"model_{index}" for index in range(2 * len(self.depths)) if self.frozen)
+
+    @nn.nowrap
+    def pretrained(self) -> Variables:
+        def initialize() -> Variables:
+            return dict(self.init(jax.random.key(0), jnp.zeros((1, 64, 64, 3)), False))
+
+        return import_backbone(self.file, jax.eval_shape(initialize)) if self.file else {}
 
     @nn.compact
     def __call__(self, x: Maps, train: bool) -> list[Maps]:
@@ -73,11 +94,12 @@ class CspDarkNet(nn.Module):
         return [*maps[-self.scales : -1], Sppf(name=f"model_{2 * len(self.depths) + 1}")(x, train)]
 
 
-def trunk_layers(stages: int) -> list[str]:
-    """The layers that `frozen` covers."""
-    return [f"model_{index}" for index in range(2 * stages)]
-
-
-def to_unit_range(image: jax.Array, dtype: jnp.dtype) -> Maps:
-    """Photos travel to the device as uint8, a quarter of the bytes."""
-    return (image.astype(jnp.float32) / 255).astype(dtype)
+def build(config: ConfigDict) -> CspDarkNet:
+    """From `config.model`."""
+    widths, depths, scales = config.backbone_widths, config.backbone_depths, config.scales
+    if not scales <= len(depths) == len(widths) - 1:
+        raise InputError(
+            f"config.model.backbone_depths needs at least {scales} stages, and "
+            "config.model.backbone_widths one entry more, for the stem."
+        )
+    return CspDarkNet(widths, depths, config.freeze_backbone, scales, config.backbone_weights)
