@@ -1,8 +1,15 @@
+import importlib.metadata
 import pathlib
 import re
+import shlex
+import shutil
+import types
 
 import nbclient
 import nbformat
+import pytest
+from IPython.core.inputtransformer2 import TransformerManager
+from packaging.requirements import Requirement
 
 from tests import tiny
 
@@ -18,13 +25,54 @@ sys.modules["google.colab"] = types.SimpleNamespace(files=types.SimpleNamespace(
 """
 
 
-def test_the_notebook_runs(tmp_path, monkeypatch):
+def filled_in(**fields):
     notebook = nbformat.read(ROOT / "launch" / "demo.ipynb", as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells)
-    for name, value in {"UPLOAD": True, "OVERRIDES": " ".join(tiny.OVERRIDES)}.items():
+    for name, value in fields.items():
         field = re.compile(rf"^{name} = .*# @param.*$", re.MULTILINE)
         (cell,) = (cell for cell in notebook.cells if field.search(cell.source))
         cell.source = field.sub(f"{name} = {value!r}", cell.source)
+    return notebook
+
+
+@pytest.mark.parametrize(
+    ("present", "has_gpu", "plugins"),
+    [
+        (["jax_cuda12_plugin"], True, {"jax-cuda12-plugin[with-cuda]"}),
+        (["jax-cuda13-plugin"], True, {"jax-cuda13-plugin[with-cuda]"}),
+        (["jax-cuda12-plugin"], False, {"jax-cuda12-plugin"}),
+        ([], True, {"jax-cuda12-plugin[with-cuda]"}),
+        (["libtpu"], False, {"libtpu"}),
+        ([], False, set()),
+    ],
+)
+def test_the_install_upgrades_the_plugins_with_jax(monkeypatch, present, has_gpu, plugins):
+    """Through `%pip`, after which alone Colab offers a restart."""
+    source = filled_in(SOURCE="https://example.org/my crec.git").cells[1].source
+    found = [types.SimpleNamespace(name=name) for name in ["jax", *present]]
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda: found)
+    monkeypatch.setattr(shutil, "which", lambda name: has_gpu)
+    calls, names = [], {}
+    shell = types.SimpleNamespace(run_line_magic=lambda *call: calls.append(call))
+    names["get_ipython"] = lambda: shell
+    exec(TransformerManager().transform_cell(source), names)
+
+    ((magic, line),) = calls
+    _, _, package, *others = shlex.split(line.format(**names))
+    assert (magic, package) == ("pip", "crec_jax[demo] @ git+https://example.org/my crec.git")
+    # What pip would bring along, by JAX's own metadata.
+    extras = {extra for text in others for extra in Requirement(text).extras}
+    pinned = {
+        re.match(r"[^<>=;]+", text)[0]
+        for text in importlib.metadata.requires("jax")
+        if (marker := Requirement(text).marker)
+        and any(marker.evaluate({"extra": extra}) for extra in extras)
+    }
+    assert pinned - {"jaxlib", "requests"} == plugins
+
+
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    notebook = filled_in(UPLOAD=True, OVERRIDES=" ".join(tiny.OVERRIDES))
+    assert not any(cell.get("outputs") for cell in notebook.cells)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(COLAB))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     client = nbclient.NotebookClient(
@@ -39,5 +87,7 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     assert "query='black helmet', found=True" in printed
     assert "mismatch='yellow'" in printed
     assert "val: 20 rows on 5 photos" in printed
+    pages = [output.get("data", {}).get("text/html", "") for output in outputs]
+    assert sum('<iframe src="http://127.0.0.1:' in page for page in pages) == 1
     # The boxes, four attention maps, the samples, and the restored model's boxes.
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 7
