@@ -201,6 +201,17 @@ def test_arrays_answer_as_the_image(grid):
         assert grid.predict(array, QUERIES) == expected
 
 
+def test_bytes_and_open_files_answer_as_the_path(grid, tmp_path):
+    SCENE.save(path := tmp_path / "photo.png")
+
+    def requests():
+        yield path.read_bytes(), QUERIES
+        with path.open("rb") as file:
+            yield file, QUERIES
+
+    assert list(grid.predict_many(requests())) == [grid.predict(path, QUERIES)] * 2
+
+
 @pytest.mark.parametrize(("orientation", "turn"), [(6, 90), (8, 270)])
 def test_boxes_are_in_the_upright_photo(grid, tmp_path, orientation, turn):
     exif = Image.Exif()
@@ -330,7 +341,7 @@ def test_the_command_prints_json_lines_alone_and_draws(grid, tiny_workdir, tmp_p
         (["--image=photo.jpg", "--image=cut.jpg"], "one photo at a time"),
         (["--image=photo.jpg", "--query="], "Query 2"),
         (["--image=photo.jpg", "--output=out.pdf"], "end its name in .png"),
-        (["--image=photo.jpg", "--output=./photo.jpg"], "is the photo itself"),
+        (["--image=photo.jpg", "--output=./photo.jpg"], "is also an input"),
         (["--image=photo.jpg", "--threshold=50"], "threshold is 50"),
         (["--image=photo.jpg", "--top_k=0"], "top_k is 0"),
         (["--image=photo.jpg"], "is not a workdir"),

@@ -1,24 +1,44 @@
-"""Boxes what each query describes, or names the word that doesn't fit. Prints JSON lines."""
+"""Boxes what each query describes, or names the word that doesn't fit. Gives JSON lines."""
 
 import argparse
 import dataclasses
+import functools
 import json
-import os
+import logging
+import pathlib
+import tempfile
 
 from etils import epath
 
 from crec_jax import devices, drawing
-from crec_jax.commands import model_flags
-from input_pipeline.errors import InputError
+from crec_jax.commands import flags, model_flags
+from crec_jax.labelling import answer_file, asking, exports, questions
+from crec_jax.predict import Predictor, check_options, check_queries
+from input_pipeline.errors import InputError, some_of
+from input_pipeline.files import is_remote
 from input_pipeline.images import load_image
+from input_pipeline.sources.photos import FilePhoto
+
+logger = logging.getLogger(__name__)
+
+_EXPORTS = {
+    "coco": exports.write_coco,
+    "label_studio": exports.write_label_studio,
+    "pictures": exports.write_pictures,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's flags."""
     add = parser.add_argument
-    add("--image", action="append", required=True, metavar="FILE", help="the photo")
-    add("--query", action="append", required=True, metavar="TEXT", help="a phrase; repeatable")
-    add("--output", metavar="PICTURE", help="draw the results into a .png, .jpg or .webp file")
+    add("--image", action="append", metavar="FILE", help="one photo")
+    add("--query", action="append", metavar="TEXT", help="a phrase; repeatable")
+    add(
+        "--output",
+        metavar="FILE",
+        help="for one photo, a .png, .jpg or .webp file to draw the results into; "
+        "for many, a .jsonl file that gets the lines, and lets a run resume",
+    )
     add(
         "--threshold",
         type=float,
@@ -29,25 +49,86 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top_k", type=int, metavar="N", help="box up to N distinct objects for each query")
     model_flags.add_arguments(parser)
 
+    add = parser.add_argument_group("many photos").add_argument
+    add("--images", metavar="DIR", help="ask every photo in a folder, or find the table's there")
+    add(
+        "--annotations",
+        action="append",
+        metavar="TABLE",
+        help="rows of image and query, in place of --query; repeatable",
+    )
+    add("--coco", metavar="FILE", help="also write the boxes as COCO JSON")
+    add("--label_studio", metavar="FILE", help="also write pre-annotations for Label Studio")
+    add("--pictures", metavar="DIR", help="also draw each photo's results")
+    add(
+        "--batch_size",
+        type=int,
+        metavar="N",
+        help="photos asked together (default: 1 on a CPU, else config.eval.photos_per_device)",
+    )
+    flags.add_columns_argument(parser)
+
 
 def run(args: argparse.Namespace) -> None:
     """Checks all input before it loads the model."""
+    if bool(args.image) == (args.images is not None or bool(args.annotations)):
+        raise InputError("Give either --image, or for many photos --images or --annotations.")
+    if bool(args.query) == bool(args.annotations):
+        raise InputError("Give the queries either with --query or in a table with --annotations.")
+    check_queries(args.query or [])
+    check_options(args.threshold, args.top_k, args.batch_size)
+    devices.cache_compiles()
+    if args.image:
+        _ask_one(args)
+    else:
+        _ask_many(args)
+
+
+def _ask_one(args: argparse.Namespace) -> None:
     if len(args.image) > 1:
-        raise InputError(f"--image is given {len(args.image)} times; give one photo at a time.")
-    path = epath.Path(args.image[0]).expanduser()
-    image = load_image(path)
+        raise InputError(
+            f"--image is given {len(args.image)} times; give one photo at a time, "
+            "or their folder with --images."
+        )
+    for flag in _EXPORTS:
+        if getattr(args, flag):
+            raise InputError(f"--{flag} is for many photos; give --images or --annotations.")
+    image = load_image(epath.Path(args.image[0]).expanduser())
     if args.output:
         drawing.picture_format(args.output)
-        if os.path.realpath(epath.Path(args.output).expanduser()) == os.path.realpath(path):
-            raise InputError(f"--output {args.output} is the photo itself; choose another name.")
-    from crec_jax.predict import Predictor, check_options, check_queries
-
-    check_queries(args.query)
-    check_options(args.threshold, args.top_k)
-    devices.cache_compiles()
     predictor = Predictor(model_flags.load(args))
     results = predictor.predict(image, args.query, args.threshold, args.top_k)
     for result in results:
         print(json.dumps(dataclasses.asdict(result)), flush=True)
     if args.output:
         drawing.save_picture(drawing.draw_results(image, results), args.output)
+
+
+def _ask_many(args: argparse.Namespace) -> None:
+    if args.output and (is_remote(args.output) or not args.output.lower().endswith(".jsonl")):
+        raise InputError(
+            f"--output is {args.output}; for many photos it is a local .jsonl file, which grows "
+            "with each answer. Drawings go in the folder --pictures."
+        )
+    if args.annotations:
+        asked = questions.of_tables(args.annotations, args.images, args.columns)
+    else:
+        asked = questions.of_folder(args.images, args.query)
+    if args.label_studio and not all(isinstance(each.photo, FilePhoto) for each in asked):
+        raise InputError("--label_studio needs each photo's path; give a table or a folder.")
+    model = model_flags.load(args)
+    options = {"threshold": args.threshold, "top_k": args.top_k}
+    predict = functools.partial(
+        Predictor(model).predict_many, batch_size=args.batch_size, **options
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        path = pathlib.Path(args.output or f"{scratch}/answers.jsonl")
+        with answer_file.open_answers(path, answer_file.settings_hash(model, **options)) as answers:
+            failed = set(asking.ask(predict, asked, answers, echo=not args.output))
+            answered = [question for question in asked if question.image not in failed]
+            for flag, write in _EXPORTS.items():
+                if (target := getattr(args, flag)) and answered:
+                    write(target, answered, answers)
+    if failed:
+        raise InputError(f"{len(failed)} of {len(asked)} photos failed: {some_of(sorted(failed))}.")
+    logger.info("Photos answered: %d.", len(asked))

@@ -1,0 +1,85 @@
+"""What to ask of which photo: a folder with queries, or tables of `image,query` rows."""
+
+import logging
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from etils import epath
+
+from input_pipeline.errors import InputError, some_of
+from input_pipeline.records import Photo
+from input_pipeline.sources import read_entries
+from input_pipeline.sources.photos import FilePhoto, NamedPhoto, absolute
+
+logger = logging.getLogger(__name__)
+
+PICTURE_SUFFIX = ".boxes.jpg"  # Of drawn answers, which may then lie among the photos.
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif"),
+    *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".jp2"),
+)
+
+
+class Question(NamedTuple):
+    """A photo with its distinct queries."""
+
+    image: str  # As the table gives it, or relative to the folder.
+    photo: Photo
+    queries: tuple[str, ...]
+
+
+def of_folder(folder: str, queries: Sequence[str]) -> list[Question]:
+    """Every photo in a folder or below it, by name. Hidden files and drawn answers are left out."""
+    root = absolute(os.fspath(epath.Path(folder).expanduser()))
+    if not folder or not epath.Path(root).is_dir():
+        raise InputError(f"--images is {folder!r}; expected a folder. One photo goes in --image.")
+    files = sorted(_files(epath.Path(root), "", set()))
+    names = [x for x in files if x.lower().endswith(_SUFFIXES) and not x.endswith(PICTURE_SUFFIX)]
+    others = [name for name in files if not name.lower().endswith(_SUFFIXES)]
+    if not names:
+        raise InputError(f"{folder} holds no photos; their names end in {', '.join(_SUFFIXES)}.")
+    if others:
+        logger.info("Left out, as not named like photos: %s.", some_of(others))
+    distinct = tuple(dict.fromkeys(queries))
+    paths = {name: posixpath.join(root, name) for name in names}
+    return [Question(name, FilePhoto(path, name, path), distinct) for name, path in paths.items()]
+
+
+def of_tables(tables: Sequence[str], folder: str | None, columns: str | None) -> list[Question]:
+    """The rows of annotation files, by photo. Any boxes in them are ignored."""
+    photos: dict[str, Photo] = {}
+    queries: dict[str, dict[str, None]] = {}
+    for table in tables:
+        for entry in read_entries(table, folder, columns):
+            photo, image = entry.photo, _image(entry.photo)
+            if (earlier := photos.setdefault(image, photo)) != photo:
+                raise InputError(
+                    f"{entry.fields.origin}: {image} is {photo.name} here and {earlier.name} in "
+                    "another table. Give each table an --output of its own."
+                )
+            queries.setdefault(image, {})[entry.text] = None
+    if not photos:
+        raise InputError(f"{some_of(tables)}: there is no row to answer.")
+    return [Question(image, photo, tuple(queries[image])) for image, photo in photos.items()]
+
+
+def _image(photo: Photo) -> str:
+    if isinstance(photo, NamedPhoto) and photo.written:
+        return photo.written
+    return f"{photo.key:012d}.jpg" if isinstance(photo.key, int) else photo.key  # COCO's own name.
+
+
+def _files(folder: epath.Path, prefix: str, above: set[str]) -> Iterator[str]:
+    """Relative paths. Links are followed, unless they lead back to a folder `above`."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for path in folder.iterdir():
+        if path.name.startswith("."):
+            continue
+        # By the name first, which spares a request for each photo in a bucket.
+        if path.name.lower().endswith(_SUFFIXES) or not path.is_dir():
+            yield prefix + path.name
+        else:
+            yield from _files(path, f"{prefix}{path.name}/", above | {real})
