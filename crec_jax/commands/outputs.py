@@ -20,7 +20,8 @@ IsOwn = Callable[[epath.Path], bool]
 
 _HEAD = 4096
 _OF_A_WORKDIR = re.compile(
-    r"checkpoints|best|(config|vocabulary|training_photos|results)\.json|metrics\.jsonl|samples\.png"
+    r"checkpoints|best|(config|vocabulary|training_photos|results)\.json|"
+    r"(metrics|predictions)\.jsonl|samples\.png"
 )
 # In these commands an empty value is the same as none.
 _MAY_BE_EMPTY = ("evaluate", "predict", "pairs", "benchmark")
@@ -61,7 +62,9 @@ _is_run_config = _begins(r'.*"format_version"')
 WRITTEN: dict[str, dict[str, IsOwn | Mapping[str, IsOwn]]] = {
     "train": {
         "workdir": {
-            **dict.fromkeys(["results.json", "metrics.jsonl", "samples.png"], _is_in_a_run),
+            **dict.fromkeys(
+                ["results.json", "metrics.jsonl", "predictions.jsonl", "samples.png"], _is_in_a_run
+            ),
             "vocabulary.json": lambda path: _is_in_a_run(path) or b'"words"' in _head(path),
         }
     },

@@ -6,7 +6,6 @@ import io
 import itertools
 import logging
 import random
-import re
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from sklearn.metrics import cohen_kappa_score
 
 from crec_jax.diagnostics.suite import FACTORS, Pair, Side
-from crec_jax.reporting.table import Table
+from crec_jax.reporting.table import Table, as_text
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.files import write_atomically
 from input_pipeline.sources import sheets
@@ -54,7 +53,7 @@ def write_sheet(folder: epath.Path, pairs: Sequence[Pair], size: int, seed: int)
         draw(pair).save(picture, "JPEG", quality=90)
         write_atomically(folder / name, picture.getvalue())
         texts = [text for side in pair.sides for text in (side.prompt, side.answer)]
-        writer.writerow([*map(_as_text, [pair.id, pair.factor, name, *texts]), "", "", ""])
+        writer.writerow([*map(as_text, [pair.id, pair.factor, name, *texts]), "", "", ""])
     write_atomically(folder / SHEET, content.getvalue().encode("utf-8-sig"))  # As Excel wants it.
     _log.info(
         "Wrote %s. Each person fills a copy's %s with yes or no; give the copies to --audited.",
@@ -154,8 +153,3 @@ def _panel(side: Side) -> Image.Image:
         corners = [value * panel.width / image.width for value in box]
         ImageDraw.Draw(panel).rectangle(corners, outline="cyan")
     return panel
-
-
-def _as_text(cell: str) -> str:
-    """Keeps a spreadsheet from running a cell as a formula, or reading it as a number or date."""
-    return cell if re.match(r"[^\W\d_]", cell) else f"'{cell}"
