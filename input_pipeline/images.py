@@ -59,7 +59,7 @@ def load_image(image: ImageLike) -> Image.Image:
         raise InputError("The image's file is open as text; open it with the mode 'rb'.")
     if hasattr(image, "read"):
         with _naming("the image"):
-            if getattr(image, "seekable", bool)():  # It may have been read or written before.
+            if isinstance(image, io.IOBase) and image.seekable():  # It may have been used before.
                 image.seek(0)
             image = image.read(MAX_FILE_BYTES + 1)
     if isinstance(image, bytes | bytearray | memoryview):

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
+from input_pipeline import fetch
 from input_pipeline.boxes import Frame, clip_to_photo
 from input_pipeline.errors import InputError
 from input_pipeline.featurizer import Arrays, Featurizer
+from input_pipeline.mirroring import can_mirror
 from input_pipeline.records import Photo
 from input_pipeline.stages import Stage
 from input_pipeline.text import Words, mirror_words
@@ -24,6 +26,11 @@ from input_pipeline.text import Words, mirror_words
 Request = tuple[Photo, Sequence[Words]]
 
 MAX_BOXES = 8  # Training sees the first boxes of a query that has more.
+
+# A worker waits for the photos of several batches at once, since a bucket is slow to answer. It
+# decodes only two batches at a time: more would keep Python's lock from the training loop.
+_BATCHES_AHEAD = 8
+_DECODING = threading.Semaphore(2)
 
 
 class Batch(NamedTuple):
@@ -72,11 +79,13 @@ class TrainingBatches:
         layout = self._layout
         share = layout.photos // layout.hosts
         first = step * layout.photos + layout.host * share
-        return _stack(
-            [self._example(index) for index in range(first, first + share)], layout.devices
-        )
+        indices = range(first, first + share)
+        photos = [self._stage.photos[self._order[index][0]][0] for index in indices]
+        photos = _fetched(photos, self._featurizer)
+        with _DECODING:
+            return _stack(list(map(self._example, indices, photos)), layout.devices)
 
-    def _example(self, index: int) -> Batch:
+    def _example(self, index: int, fetched: Photo) -> Batch:
         stage, encode = self._stage, self._featurizer.encode
         photo, chunk = self._order[index]
         rows = stage.rows(
@@ -86,7 +95,8 @@ class TrainingBatches:
         # Repeats, unlike blanks, leave BatchNorm's statistics true to the data.
         rows = [rows[place % len(rows)] for place in range(stage.queries)]
         rng = np.random.default_rng([self._seed, index])
-        arrays, frame = self._featurizer.view(stage.photos[photo][0], rng)
+        may_mirror = all(can_mirror(q) for row in rows for q in (row.query, *row.counterparts))
+        arrays, frame = self._featurizer.view(fetched, rng if may_mirror else None)
         turn = mirror_words if frame.mirrored else tuple
         query = encode([turn(row.query) for row in rows])
 
@@ -158,7 +168,9 @@ def photo_batch(
     requests: Sequence[Request], featurizer: Featurizer, devices: int, photos: int, slots: int
 ) -> PhotoBatch:
     """Packs at most `devices` x `photos` requests."""
-    views = [featurizer.view(photo, None) for photo, _ in requests]
+    fetched = _fetched([photo for photo, _ in requests], featurizer)
+    with _DECODING:
+        views = [featurizer.view(photo, None) for photo in fetched]
     filled, places, frames, owners = [0] * devices, [], [], []
     for index, (_, queries) in enumerate(requests):
         device, owner = divmod(index, photos)
@@ -182,10 +194,17 @@ def photo_batch(
     )
 
 
+def _fetched(photos: list[Photo], featurizer: Featurizer) -> list[Photo]:
+    """Reads the files all at once, unless the featurizer has no use for them."""
+    if getattr(featurizer, "reads_photos", False) and any(photo.is_file for photo in photos):
+        return fetch.in_parallel(lambda photo: photo.fetched(), photos)
+    return photos
+
+
 @contextlib.contextmanager
 def stream(make: Any, items: Sequence[Any], workers: int) -> Iterator[Iterator[Any]]:
     """Yields `make(item)` for each item in order, made ahead in threads or `workers` processes."""
-    options = grain.ReadOptions(num_threads=1 if workers else 2, prefetch_buffer_size=4)
+    options = grain.ReadOptions(num_threads=_BATCHES_AHEAD, prefetch_buffer_size=_BATCHES_AHEAD)
     made = grain.MapDataset.source(items).map(functools.partial(_carry_errors, make))
     dataset = made.to_iter_dataset(options)
     if workers:

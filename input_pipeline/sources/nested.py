@@ -135,7 +135,7 @@ def read_labelme(rows: Sequence[Fields], photos: PhotoFinder) -> Iterator[FileEn
     for row in rows:
         photo = photos.by_path(row.text("imagePath"), row.origin)
         # The shapes of a group are the parts of one object.
-        objects = collections.defaultdict(list)
+        objects: dict[tuple[str, str], list[list[float]]] = collections.defaultdict(list)
         for shape in row.rows("shapes"):
             if shape.values.get("shape_type") not in (None, "rectangle", "polygon"):
                 raise shape.wrong("shape_type", "a rectangle or a polygon")

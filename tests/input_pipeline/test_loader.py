@@ -1,5 +1,8 @@
 import collections
 import dataclasses
+import functools
+import io
+import threading
 
 import jax
 import numpy as np
@@ -108,6 +111,48 @@ def test_every_box_is_placed_as_it_would_be_alone(count):
     assert_same(several.box, alone[0].box)
     assert_same(several.boxes[..., :count, :], np.stack([one.box for one in alone], -2))
     assert not several.boxes[..., count:, :].any()
+
+
+@pytest.mark.parametrize("doubtful", ["query", "counterparts"])
+def test_a_photo_is_not_mirrored_unless_all_its_words_can_be(doubtful):
+    plain, clock = ("left", "donut"), ("donut", "at", "3", "oclock")
+    query, other = (clock, plain) if doubtful == "query" else (plain, clock)
+    record = Record(Marked(1), query, (40, 30, 200, 170), "train", (other,))
+    make, vocabulary = batches([record], loader.Layout(12), 1, 0, size=32)
+    batch = make(0)
+    assert (batch.query["tokens"] == vocabulary.encode([query], 8)["tokens"]).all()
+    assert (batch.box[..., 2] < 20).all()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Distant(Photo):
+    """A file that arrives only once the barrier's number of requests are in flight."""
+
+    barrier: threading.Barrier | None
+
+    def read(self):
+        if self.barrier:
+            self.barrier.wait(60)
+        file = io.BytesIO()
+        Image.new("RGB", (40, 30), (self.key, 0, 0)).save(file, "PNG")
+        return file.getvalue()
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_worker_has_32_requests_in_flight_even_with_small_batches(is_training):
+    def made(barrier):
+        rows = [Record(Distant(i, barrier), ("cat",), (1, 2, 30, 20), "train") for i in range(32)]
+        if is_training:
+            return batches(rows, loader.Layout(4), 1, 0)[0], range(8)
+        featurizer = PixelFeaturizer(Vocabulary(["cat"]), 16, 2, 1, False)
+        make = functools.partial(
+            loader.photo_batch, featurizer=featurizer, devices=1, photos=4, slots=4
+        )
+        return make, [[(row.photo, [row.query]) for row in rows[i::8]] for i in range(8)]
+
+    make, items = made(None)
+    with loader.stream(*made(threading.Barrier(32)), 0) as stream:
+        assert_same([batch.photo for batch in stream], [make(item).photo for item in items])
 
 
 def test_spare_places_carry_no_loss():
