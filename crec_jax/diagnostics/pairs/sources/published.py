@@ -75,7 +75,7 @@ def from_records(records: Iterable[Record], drops: Drops) -> Iterator[Pair]:
                     side,
                     prompt=f'Does "{phrase}" describe something in the image?',
                     phrase=phrase,
-                    region=(record.box,),
+                    region=record.boxes,
                 )
                 for side, phrase in zip(pair.sides, texts, strict=True)
             )
