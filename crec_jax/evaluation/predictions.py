@@ -3,13 +3,12 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import json
 import logging
 import math
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -128,8 +127,9 @@ def _result(
     if "bestbox" in cells:
         corners = dataclasses.replace(layout, box=(cells["bestbox"],), to_box=boxes.from_corners)
         best = tables.row_boxes(row, corners, marks) or given
-    if not all(abs(value) < 2**31 for box in given + best for value in box):
-        raise InputError(f"{row.origin}: the box is {brief(given + best)}; expected pixels.")
+    for box in given + best:
+        if not all(abs(value) < 2**31 for value in box):
+            raise InputError(f"{row.origin}: the box is {list(box)}; expected pixels.")
     found = _YES_OR_NO.get(str(row[cells["found"]]).lower()) if "found" in cells else bool(given)
     if found is None:
         raise row.wrong(cells["found"], "true or false")
@@ -168,16 +168,13 @@ def _match(
     corners = [abs(value) for _, result, _ in answers for value in result.best_box]
     if 0 < max(corners) < 2:
         raise InputError(f"The boxes in {source} are fractions of the photo; expected pixels.")
-    find = _photo_lookup(by_photo(records))
+    photos = _find_photos({image: origin for image, _, origin in answers[::-1]}, by_photo(records))
     asked = collections.Counter((row.photo, row.query) for row in records)
     given: dict[_Question, list[Result]] = {}
     origins: dict[_Question, str] = {}
     unasked = []
     for image, result, origin in answers:
-        try:
-            photo = find(image)
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from None
+        photo = photos.get(image)
         if photo is None or (question := (photo, tuple(result.query.split()))) not in asked:
             unasked.append(f"{brief(result.query)} on {brief(image)}")
             continue
@@ -209,34 +206,38 @@ def _match(
     return [each.pop(0) if len(each) > 1 else next(iter(each), None) for each in waiting]
 
 
-def _photo_lookup(photos: Iterable[Photo]) -> Callable[[str], Photo | None]:
-    """Finds a photo by its COCO id or by the end of its path, which holds on any machine."""
+def _find_photos(origins: Mapping[str, str], photos: Iterable[Photo]) -> dict[str, Photo]:
+    """Finds each image by its COCO id or by the end of its path, which holds on any machine."""
     by_id, by_written, by_end = {}, collections.defaultdict(list), collections.defaultdict(list)
     for photo in photos:
         if isinstance(photo.key, int):
-            by_id[str(photo.key)] = photo
+            by_id[str(photo.key)] = [photo]
             continue
         parts = _parts(photo.key)
         for start in range(len(parts)):
             by_end[parts[start:]].append(photo)
         if isinstance(photo, NamedPhoto) and photo.written:
             by_written[_parts(photo.written)].append(photo)
-
-    @functools.cache
-    def find(image: str) -> Photo | None:
+    sure: dict[str, Photo] = {}
+    moved: dict[str, Photo] = {}
+    for image, origin in origins.items():
         parts = _parts(image)
-        if by_id and parts:
-            key = PhotoFinder(epath.Path(), None).by_path(parts[-1], "the photo's name").key
-            if photo := by_id.get(str(key)) or by_id.get(image):
-                return photo
+        found = by_written.get(parts) or by_end.get(parts)
+        if by_id and parts and not found:
+            key = PhotoFinder(epath.Path(), None).by_path(parts[-1], origin).key
+            found = by_id.get(str(key)) or by_id.get(image)
         shorter = (by_written.get(parts[start:]) for start in range(1, len(parts)))
-        found = by_written.get(parts) or by_end.get(parts) or next(filter(None, shorter), [])
-        if len(found) > 1:
-            names = some_of(photo.name for photo in found)
-            raise InputError(f"{brief(image)} could be any of {names}. Give more of its path.")
-        return next(iter(found), None)
-
-    return find
+        if not (fitting := found or next(filter(None, shorter), None)):
+            continue
+        if len(fitting) > 1:
+            raise InputError(
+                f"{origin}: {brief(image)} could be any of {some_of(x.name for x in fitting)}. "
+                "Give more of its path."
+            )
+        (sure if found else moved)[image] = fitting[0]
+    # Beside "val/1.jpg", which is the annotations' "1.jpg", "train/1.jpg" is another photo.
+    taken = set(sure.values())
+    return sure | {image: photo for image, photo in moved.items() if photo not in taken}
 
 
 def _parts(path: str) -> tuple[str, ...]:

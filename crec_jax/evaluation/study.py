@@ -57,11 +57,10 @@ def choose_splits(
 ) -> dict[str, list[Record]]:
     """The rows to evaluate on. Without `annotations`, they come from the config's data."""
     source = copy.deepcopy(config)
-    with source.unlocked():
-        if annotations:  # The workdir's photos and columns belong to its own annotations.
-            source.data.update(annotations=tuple(annotations), images="", columns="")
-        source.data.images = images or source.data.images
-        source.data.columns = columns or source.data.get("columns", "")
+    if annotations:  # The workdir's photos and columns belong to its own annotations.
+        source.data.update(annotations=tuple(annotations), images="", columns="")
+    source.data.images = images or source.data.images
+    source.data.columns = columns or source.data.columns
     is_scenes = source.scenes.train and not source.data.annotations
     if is_scenes and (unknown := set(names) - {"train", "val"}):
         raise InputError(

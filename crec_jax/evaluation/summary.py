@@ -21,11 +21,17 @@ _BY_SIZE = ("acc_box", "acc_box_75", "acc_box_90", "target_accuracy", "candidate
 _LOPSIDED = 100 * 2 / 3  # In percent, as are the next two.
 _LOW_REACH = 90
 _NEAR = 5
+_METHODS = {
+    "confidence": "A confidence baseline rejects a query when the box head's score is below the "
+    "paper's threshold.",
+    "text_only": "Text only never sees a photo, and is cross-validated by photo.",
+    "shuffled_photos": "Shuffled photos is this model, with each query asked of another photo.",
+}
 # What it means when a baseline comes near the model.
 _MEANINGS = {
     "random": "The model is little better than a coin.",
     "confidence": "The verdicts add little to a threshold on the box's confidence.",
-    "text_only": "The words alone tell about as much, without any photo.",
+    "text_only": "The words alone, without any photo, come near it or beat it.",
     "shuffled_photos": "The model does about as well on the wrong photo.",
 }
 
@@ -97,11 +103,7 @@ def tables(split: str, scores: Scores, intervals: bool = True) -> list[Table]:
         )
         made.append(_compare("By object size", by_size, intervals, _BY_SIZE)._replace(note=note))
     if others := scores.get("baselines"):
-        note = (
-            "A confidence baseline rejects a query when the box head's score is below the paper's "
-            "threshold. Text only never sees a photo, and is cross-validated by photo. Shuffled "
-            "photos is this model, with each query asked of another photo."
-        )
+        note = " ".join(x for kind, x in _METHODS.items() if any(kind in key for key in others))
         methods = {"this_model": scores, **others}
         made.append(_compare("Baselines", methods, intervals)._replace(note=note))
     return made

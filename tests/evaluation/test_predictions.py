@@ -58,6 +58,11 @@ def test_rows_match_in_any_order_and_wherever_the_photos_lay(truth, prefix):
     assert figures(write(truth.with_name("a.jsonl"), rows), truth) == pytest.approx(EXPECTED)
 
 
+def test_a_namesake_in_another_folder_is_another_photo(truth):
+    rows = [ANSWERS[2] | {"image": "train/b.png", "boxes_xyxy": []}, *ANSWERS]
+    assert figures(rows, truth) == pytest.approx(EXPECTED)
+
+
 def test_rows_may_hold_arrays_and_paths(truth):
     rows = [
         x | {"image": truth.parent / x["image"], "boxes_xyxy": np.float32(x["boxes_xyxy"])}
