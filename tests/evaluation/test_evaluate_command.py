@@ -147,6 +147,16 @@ def test_34_rows_count_once_on_two_hosts_of_two_devices(
     )
 
 
+def test_predicts_own_output_scores_as_its_model_does(tiny_workdir, own_data, own_result, tmp_path):
+    answers, data = tmp_path / "answers.jsonl", f"--annotations={own_data}"
+    assert main(["predict", f"--workdir={tiny_workdir}", data, f"--output={answers}"]) == 0
+    for file in (answers, own_data.parent / "out" / "predictions.jsonl"):
+        assert main(["evaluate", f"--predictions={file}", data, f"--output={tmp_path}"]) == 0
+        scores, expected = read(tmp_path)[0]["test"], own_result[0]["test"]
+        for name in ("acc_box", "acc_cls", "acc_cf", "auroc", "precision_at_f1", "sure_share"):
+            assert scores[name] == pytest.approx(expected[name]), name
+
+
 def test_a_workdir_and_its_evaluation_compare_as_equal(tiny_workdir, tmp_path, capsys):
     evaluate(tiny_workdir, tmp_path / "out")
     shutil.copytree(tiny_workdir, other := tmp_path / "other")
