@@ -60,6 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the share of expressions to paraphrase into further pairs (default: %(default)s)",
     )
     add(
+        "--extensions",
+        type=float,
+        metavar="SHARE",
+        help="the share of expressions to extend into further pairs, by a relation or a size that "
+        "the boxes of --instances make plain (default: %(default)s)",
+    )
+    add(
         "--max-risk",
         type=float,
         metavar="CHANCE",

@@ -106,10 +106,11 @@ class _Phrase:
     def attribute(self, index: int, type_: AttributeType) -> Attribute:
         """Describes the word at `index`."""
         modified = self._noun_after(index)
+        is_on = type_ == AttributeType.RELATION and self.words[index] == "on"
         return Attribute(
             index,
             type_,
-            self.entries[index],
+            lexicon.lookup("atop") if is_on else self.entries[index],
             self._scope(index, type_),
             None if modified is None else self.entries[modified],
             index in self.nouns

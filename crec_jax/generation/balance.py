@@ -3,24 +3,36 @@
 For every word and word pair, the surplus is how much more often it stands in true queries than
 in negatives. Twice the surplus over its count is about the weight that a naive Bayes classifier
 would give it. Coordinate descent picks, for each attribute word, the edit that such a classifier
-is least sure of, and leaves out those that it would still get right.
+is least sure of, and leaves out those that it would still get right. The spare
+negatives are then chosen in the same way, as if each were one more pair.
 """
 
 import collections
+import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tqdm
 
 from crec_jax.generation.edits import Edit
+from input_pipeline.records import AttributeType
 from input_pipeline.text import Words
 
 _SWEEPS = 4
+_SPARE_SWEEPS = 2
+_MAX_USES = 3  # Pairs on one word of an expression.
 _SMOOTHING = 4  # Added to each count, so that rare words don't dominate.
-_MAX_MARGIN = 1.5  # The largest gap between a pair's two logits that is kept.
+# A margin is the gap between a pair's two logits. Below 0, the pair offsets what others give away.
+# These are the largest that are kept, tuned on RefCOCO to cover 70% of its expressions:
+_FIRST_MARGIN = 2.1  # for the first pair of an expression that somebody wrote,
+_MARGIN = 0.5  # for any other pair, and for a spare,
+_REPEAT_MARGIN = -0.3  # for a further edit of the same word,
+_HEAD_NOUN_MARGIN = -2.5  # and for a head noun beside other pairs.
 
 _Feature = str | tuple[str, str]
+_Edits = tuple[Edit, ...]
+_Rated = tuple[float, float, Edit]  # The cost, the margin and the edit.
 
 
 class Option(NamedTuple):
@@ -31,7 +43,7 @@ class Option(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The edits to make pairs of, on different words, and the next best."""
+    """The edits to make pairs of, and the next best."""
 
     edits: tuple[Edit, ...]
     spares: tuple[Edit, ...]
@@ -40,71 +52,98 @@ class Choice(NamedTuple):
 def choose(
     queries: Sequence[Words],
     options: Sequence[Sequence[Option]],
+    written: int,
     max_pairs: int | None,
-    spares: int,
+    negatives: int,
     rng: random.Random,
 ) -> list[Choice]:
-    """Picks each query's edits from its options."""
+    """Picks each query's edits from its options, and spares to make up `negatives` in all.
+
+    The first `written` queries are people's own, and worth some imbalance to keep.
+    """
     ledger = _Ledger(queries)
-    choices = [Choice((), ())] * len(queries)
+    options = [
+        [ledger.with_rarity(q, o) for o in own] for q, own in zip(queries, options, strict=True)
+    ]
     order = [index for index in range(len(queries)) if options[index]]
-    with tqdm.tqdm(total=_SWEEPS * len(order), desc="Balancing", mininterval=2) as progress:
-        for _ in range(_SWEEPS):
+
+    def descend(pick: Callable[[int, list[_Rated]], _Edits], sweeps: int) -> list[_Edits]:
+        chosen: list[_Edits] = [()] * len(queries)
+        for _ in range(sweeps):
             rng.shuffle(order)
             for index in order:
-                query = queries[index]
-                ledger.book(query, choices[index].edits, -1)
-                choices[index] = _choose_for(query, options[index], ledger, max_pairs, spares)
-                ledger.book(query, choices[index].edits, +1)
+                ledger.book(queries[index], chosen[index], -1)
+                chosen[index] = pick(index, ledger.rate(queries[index], options[index]))
+                ledger.book(queries[index], chosen[index], +1)
                 progress.update()
-    return choices
+        return chosen
+
+    total = (_SWEEPS + _SPARE_SWEEPS) * len(order)
+    with tqdm.tqdm(total=total, desc="Balancing", mininterval=2) as progress:
+        edits = descend(lambda i, rated: _pick_edits(rated, i < written)[:max_pairs], _SWEEPS)
+        spares = descend(lambda i, rated: _pick_spares(rated, edits[i], negatives), _SPARE_SWEEPS)
+    return list(map(Choice, edits, spares))
 
 
-def _choose_for(
-    query: Words, options: Sequence[Option], ledger: "_Ledger", max_pairs: int | None, spares: int
-) -> Choice:
-    originals = {p: ledger.weigh(query, p, query[p]) for p in {o.edit.position for o in options}}
-    ranked = []
-    for edit, penalty in options:
-        old_logit, _ = originals[edit.position]
-        new_logit, rarity = ledger.weigh(query, edit.position, edit.word)
-        margin = old_logit - new_logit
-        ranked.append((margin + rarity + penalty, margin, edit))
-    ranked.sort()
-    best: dict[int, Edit] = {}
-    for _, margin, edit in ranked:
-        if margin < _MAX_MARGIN:
-            best.setdefault(edit.position, edit)
-    edits = tuple(best.values())[:max_pairs]
-    return Choice(edits, tuple(edit for *_, edit in ranked if edit not in edits)[:spares])
+def _pick_edits(rated: Sequence[_Rated], is_written: bool) -> _Edits:
+    edits: list[Edit] = []
+    uses: dict[int, int] = {}
+    for _, margin, edit in rated:
+        used = uses.get(edit.position, 0)
+        if not edits:
+            limit = _FIRST_MARGIN if is_written else _MARGIN
+        elif edit.type == AttributeType.HEAD_NOUN:
+            limit = _HEAD_NOUN_MARGIN
+        else:
+            limit = _REPEAT_MARGIN if used else _MARGIN
+        if margin < limit and used < _MAX_USES:
+            edits.append(edit)
+            uses[edit.position] = used + 1
+    return tuple(edits)
+
+
+def _pick_spares(rated: Sequence[_Rated], edits: _Edits, negatives: int) -> _Edits:
+    fair = (edit for _, margin, edit in rated if margin < _MARGIN and edit not in edits)
+    return tuple(itertools.islice(fair, max(negatives - len(edits), 0))) if edits else ()
 
 
 class _Ledger:
-    """Each feature's count in the split's true queries, and its surplus in the chosen pairs."""
+    """Each feature's logit for "true", which follows its surplus in the chosen pairs."""
 
     def __init__(self, queries: Sequence[Words]) -> None:
         self._counts: collections.Counter[_Feature] = collections.Counter()
-        self._surplus: collections.Counter[_Feature] = collections.Counter()
+        self._logits: dict[_Feature, float] = {}
         for query in queries:
             self._counts.update(query)
             self._counts.update(zip(("", *query), (*query, ""), strict=True))
 
     def book(self, query: Words, edits: Sequence[Edit], sign: int) -> None:
         """Adds pairs, or with a sign of -1 takes them back."""
-        for position, word, _ in edits:
-            for feature in _features(query, position, query[position]):
-                self._surplus[feature] += sign
-            for feature in _features(query, position, word):
-                self._surplus[feature] -= sign
+        for position, new, _ in edits:
+            for word, surplus in ((query[position], sign), (new, -sign)):
+                for feature in _features(query, position, word):
+                    shift = 2 * surplus * self._step(feature)
+                    self._logits[feature] = self._logits.get(feature, 0) + shift
 
-    def weigh(self, query: Words, position: int, word: str) -> tuple[float, float]:
-        """The logit for "true" of a word in this place, and how much one use would shift it."""
-        logit = rarity = 0.0
-        for feature in _features(query, position, word):
-            step = 1 / (self._counts.get(feature, 0) + _SMOOTHING)
-            logit += 2 * step * self._surplus.get(feature, 0)
-            rarity += step
-        return logit, rarity
+    def with_rarity(self, query: Words, option: Option) -> Option:
+        """Adds to the penalty how far one use of the new word would shift the logits."""
+        features = _features(query, option.edit.position, option.edit.word)
+        return Option(option.edit, option.penalty + sum(map(self._step, features)))
+
+    def rate(self, query: Words, options: Sequence[Option]) -> list[_Rated]:
+        """The options, cheapest first."""
+        logit, padded, rated = self._logits.get, ("", *query, ""), []
+        for position, group in itertools.groupby(options, lambda option: option.edit.position):
+            before, old, after = padded[position : position + 3]
+            true = logit(old, 0) + logit((before, old), 0) + logit((old, after), 0)
+            for edit, penalty in group:  # `_features` is written out, as this loop sets the pace.
+                new = edit.word
+                margin = true - logit(new, 0) - logit((before, new), 0) - logit((new, after), 0)
+                rated.append((margin + penalty, margin, edit))
+        return sorted(rated)
+
+    def _step(self, feature: _Feature) -> float:
+        return 1 / (self._counts.get(feature, 0) + _SMOOTHING)
 
 
 def _features(query: Words, position: int, word: str) -> tuple[_Feature, ...]:

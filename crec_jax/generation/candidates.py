@@ -6,28 +6,20 @@ import itertools
 import random
 from collections.abc import Iterable
 
-from crec_jax.generation import lexicon
+from crec_jax.generation import geometry, lexicon
 from crec_jax.generation.attributes import Attribute, Scope
 from crec_jax.generation.edits import Edit, Expression
 from crec_jax.generation.lexicon import Entry
 from input_pipeline.records import AttributeType
 
-# Groups whose nouns make a whole subject: "person on left" can become "zebra on left".
-_SUBJECTS = frozenset(
-    ["person", "role", "animal", "vehicle", "food", "furniture", "tableware", "device", "belonging"]
-)
 _PEOPLE = frozenset(["person", "role"])
-_NEUTRAL_WORDS = frozenset(
-    "the a an on in at to of from far very most side corner hand row first second third last "  # noqa: SIM905
-    "us camera pic picture photo image screen is all way".split()
-)
-_NEUTRAL_GROUPS = ("horizontal", "vertical", "depth", "size", "wholeness", "focus")
 _GENDERED = frozenset(["he", "hes", "his", "him", "she", "shes", "her", "beard", "mustache"])
 _COMPLEMENTS = frozenset(["a", "an", "the", "his", "her", "up", "down", "over", "forward", "to"])
 _ANIMATE = frozenset(["person", "role", "animal", "garment"])  # "Red shirt" is its wearer.
 _SHADES = frozenset(["light", "dark"])
 _NEVER_EDITED = ("anything", "part")
-_DRAWS = 10  # Per attribute word, from its own group and again from the others.
+_SPELLINGS = 2  # Drawn for each concept, of "man", "guy", "dude" and so on.
+_SUPPORTS = frozenset(["furniture", "vehicle", "animal"])
 
 
 class Proposer:
@@ -42,33 +34,33 @@ class Proposer:
     def replacements(
         self, expression: Expression, attribute: Attribute, rng: random.Random
     ) -> list[Entry]:
-        """A sample of the words that could contradict this one."""
+        """A sample of the words that could contradict this one, all from its own group."""
         if attribute.entry is None or not _is_editable(expression, attribute):
             return []
         drawn: list[Entry] = []
-        for foreign in (False, True) if _is_neutral(expression, attribute) else (False,):
-            pool, totals = self._pool(attribute.entry, foreign)
-            drawn += (
-                pool if len(pool) <= _DRAWS else rng.choices(pool, cum_weights=totals, k=_DRAWS)
-            )
+        for words, totals in self._pool(attribute.entry):
+            is_few = len(words) <= _SPELLINGS
+            drawn += words if is_few else rng.choices(words, cum_weights=totals, k=_SPELLINGS)
         return [e for e in dict.fromkeys(drawn) if _is_grammatical(expression, attribute, e)]
 
-    def _build_pool(self, old: Entry, foreign: bool) -> tuple[list[Entry], list[float]]:
-        groups = _SUBJECTS - {old.group.name} if foreign else frozenset([old.group.name])
-        if foreign and old.group.name in _PEOPLE:  # A man may be a player, and a player a man.
-            groups -= _PEOPLE
-        pool = [
-            new
-            for new in lexicon.entries()
-            if new.group.name in groups
-            and _same_form(old, new)
-            and new.concept not in lexicon.overlapping(old.concept)
-            and (new.is_synonym or self._counts[new])
-            and "_" not in new.word
-        ]
+    def _build_pool(self, old: Entry) -> list[tuple[list[Entry], list[float]]]:
+        """Each rival concept's words, with their cumulative weights."""
+        groups = _PEOPLE if old.group.name in _PEOPLE else {old.group.name}
+        concepts = collections.defaultdict(list)
+        for new in lexicon.entries():
+            if (
+                new.group.name in groups
+                and _same_form(old, new)
+                and _are_rivals(old, new)
+                and (new.is_synonym or self._counts[new])
+                and "_" not in new.word
+            ):
+                concepts[new.concept].append(new)
         # Flattened a little, so that rarer words get drawn for balancing to choose from.
-        weights = ((self._counts[new] + 0.2) ** 0.8 for new in pool)
-        return pool, list(itertools.accumulate(weights))
+        return [
+            (words, list(itertools.accumulate((self._counts[w] + 0.2) ** 0.8 for w in words)))
+            for words in concepts.values()
+        ]
 
 
 def paraphrases(expression: Expression) -> list[Edit]:
@@ -96,13 +88,26 @@ def _synonyms(old: Entry) -> list[Entry]:
     ]
 
 
+def _are_rivals(old: Entry, new: Entry) -> bool:
+    """A "person" may become a "woman", if the photo's facts allow it, but never the reverse."""
+    is_narrower = lexicon.is_general(old.concept) and not lexicon.is_general(new.concept)
+    if is_narrower and old.is_noun and old.group.name != "garment":
+        return True
+    return new.concept not in lexicon.overlapping(old.concept)
+
+
 def _same_form(old: Entry, new: Entry) -> bool:
     return old.form == new.form or {old.form, new.form} == {"plain", "uncountable"}
 
 
 def _is_editable(expression: Expression, attribute: Attribute) -> bool:
     entry = attribute.entry
-    if entry is None or attribute.scope == Scope.HEDGED or attribute.in_compound:
+    if entry is None or attribute.scope == Scope.HEDGED:
+        return False
+    if expression.added is not None:
+        return attribute.index == expression.added
+    # "Chocolate donut" can become "chocolate cake", but "tennis player" no "tennis chef".
+    if attribute.in_compound and entry.group.name not in ("food", "animal"):
         return False
     if "_" in entry.word:  # One word of a compound.
         return False
@@ -114,27 +119,14 @@ def _is_editable(expression: Expression, attribute: Attribute) -> bool:
     if entry.group.name == "tableware" and before == "of":  # "Glass of wine".
         return False
     if entry.group.name in ("posture", "action"):  # Not "walking a dog" or "sitting up".
-        heads = (a.entry for a in expression.attributes if a.type == AttributeType.HEAD_NOUN)
-        if any(head and head.group.name not in _ANIMATE for head in heads):
+        head = expression.head
+        if head and head.entry and head.entry.group.name not in _ANIMATE:
             return False  # A train that is sitting on a track is standing on it too.
         has_object = attribute.index > 0 and attribute.modifies is not None
         return attribute.scope == Scope.TARGET and not (has_object or after in _COMPLEMENTS)
     if attribute.type == AttributeType.RELATION:  # "Top of the sandwich" names a part.
-        return any(a.type == AttributeType.HEAD_NOUN for a in expression.attributes)
+        return expression.head is not None
     return entry.group.name not in _NEVER_EDITED
-
-
-def _is_neutral(expression: Expression, attribute: Attribute) -> bool:
-    """Whether this is a head noun, and the other words could be said of anything."""
-    if attribute.type != AttributeType.HEAD_NOUN or not attribute.entry:
-        return False
-    neutral = {
-        a.index for a in expression.attributes if a.entry and a.entry.group.name in _NEUTRAL_GROUPS
-    }
-    return attribute.entry.group.name in _SUBJECTS and all(
-        index == attribute.index or index in neutral or word in _NEUTRAL_WORDS
-        for index, word in enumerate(expression.record.query)
-    )
 
 
 def _is_grammatical(expression: Expression, attribute: Attribute, new: Entry) -> bool:
@@ -151,6 +143,8 @@ def _is_grammatical(expression: Expression, attribute: Attribute, new: Entry) ->
     if new.concept == "orange" and attribute.modifies is None and before != "in":
         return False  # It would read as the fruit.
     assert attribute.entry is not None
+    if expression.added is not None and attribute.type == AttributeType.RELATION:
+        return new.concept in geometry.SIDES
     if new.concept == attribute.entry.concept and new.group.name != "horizontal":
         return True
     if attribute.type == AttributeType.COLOR:
@@ -167,6 +161,10 @@ def _is_grammatical(expression: Expression, attribute: Attribute, new: Entry) ->
     if new.group.name in ("length", "hairstyle"):  # Hair is long, and people are tall.
         is_of_part = attribute.describes_outfit or after in ("haired", "sleeved")
         return new.concept not in (("tall", "bald") if is_of_part else ("long",))
+    if "atop" in (new.concept, attribute.entry.concept):  # Not "on the phone" or "on a plate".
+        landmark = expression.landmark(attribute)
+        if not (landmark and landmark.group.name in _SUPPORTS):
+            return False
     if "between" in (new.concept, attribute.entry.concept):
         return False
     return not (attribute.type == AttributeType.RELATION and before == "in" and after == "of")

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence, Set
 
 import tqdm
 
-from crec_jax.generation import balance, candidates, lexicon
-from crec_jax.generation.edits import Drop, Edit, Expression, Outcome
+from crec_jax.generation import balance, candidates, extensions, lexicon
+from crec_jax.generation.edits import Drop, Edit, Expression, Outcome, Source
 from crec_jax.generation.facts import PhotoFacts
 from crec_jax.generation.risk import RiskModel
 from crec_jax.generation.settings import Settings
@@ -21,8 +21,7 @@ _log = logging.getLogger(__name__)
 
 # Penalties, in the logits of `balance`.
 _RISK_PENALTY = 2.0
-_FOREIGN_PENALTY = 0.3  # "Left man" -> "left bus" teaches less than "left woman".
-_HEAD_NOUN_PENALTY = 0.2  # Under --max-pairs, head nouns would crowd out the other types.
+_HEAD_NOUN_PENALTY = 3.0  # Head nouns are the easiest to edit, and would crowd out the rest.
 
 
 def generate(
@@ -50,19 +49,27 @@ def _generate_split(
     split = own[0].record.split
     rng = random.Random(f"{settings.seed} {split}")
     expressions = own + _paraphrase(own, settings.hard_positives, rng)
+    expressions += [
+        extended
+        for e in own
+        if rng.random() < settings.extensions
+        for extended in extensions.extend(e, photos[e.record.photo], rng)
+    ]
     proposer = candidates.Proposer(expressions)
     options, drops = [], []
     for expression in tqdm.tqdm(expressions, f"Verifying {split}", mininterval=2):
         facts = photos[expression.record.photo]
-        listed = annotated if facts.size else frozenset()
+        listed = annotated if facts.is_listed else frozenset()
         safe, drop = _safe_options(expression, facts, listed, proposer, settings.max_risk, rng)
         options.append(safe)
         drops.append(drop)
     queries = [e.record.query for e in expressions]
-    choices = balance.choose(queries, options, settings.max_pairs, settings.negatives - 1, rng)
+    choices = balance.choose(
+        queries, options, len(own), settings.max_pairs, settings.negatives, rng
+    )
     return [
-        Outcome(e.record, *choice, None if choice.edits else drop, index >= len(own))
-        for index, (e, choice, drop) in enumerate(zip(expressions, choices, drops, strict=True))
+        Outcome(e.record, *choice, None if choice.edits else drop, e.source)
+        for e, choice, drop in zip(expressions, choices, drops, strict=True)
     ]
 
 
@@ -83,12 +90,11 @@ def _safe_options(
             continue
         drop = Drop.MAY_FIT
         model = RiskModel(facts, expression, attribute, annotated)
+        risks = {c: model.risk(new) for c, new in {e.concept: e for e in replacements}.items()}
         for new in replacements:
-            if (risk := model.risk(new)) <= max_risk:
-                penalty = (
-                    _RISK_PENALTY * risk
-                    + _FOREIGN_PENALTY * (new.group != attribute.entry.group)
-                    + _HEAD_NOUN_PENALTY * (attribute.type == AttributeType.HEAD_NOUN)
+            if (risk := risks[new.concept]) <= max_risk:
+                penalty = _RISK_PENALTY * risk + _HEAD_NOUN_PENALTY * (
+                    attribute.type == AttributeType.HEAD_NOUN
                 )
                 edit = Edit(attribute.index, new.word, attribute.type)
                 options.append(balance.Option(edit, penalty))
@@ -112,7 +118,7 @@ def _paraphrase(
                 else a
                 for a in expression.attributes
             )
-            reworded.append(Expression(record, attributes))
+            reworded.append(Expression(record, attributes, Source.PARAPHRASE))
     return reworded
 
 

@@ -5,8 +5,17 @@ import enum
 from typing import NamedTuple
 
 from crec_jax.generation.attributes import Attribute
+from crec_jax.generation.lexicon import Entry
 from input_pipeline.records import AttributeType, Record
 from input_pipeline.text import Words
+
+
+class Source(enum.Enum):
+    """Where a true query comes from."""
+
+    WRITTEN = "the annotations"
+    PARAPHRASE = "hard positives"
+    EXTENSION = "added relations and sizes"
 
 
 class Expression(NamedTuple):
@@ -14,6 +23,18 @@ class Expression(NamedTuple):
 
     record: Record
     attributes: tuple[Attribute, ...]
+    source: Source = Source.WRITTEN
+    added: int | None = None  # The index of an added relation or size, the one word to edit.
+
+    @property
+    def head(self) -> Attribute | None:
+        """The noun that names the target."""
+        return next((a for a in self.attributes if a.type == AttributeType.HEAD_NOUN), None)
+
+    def landmark(self, relation: Attribute) -> Entry | None:
+        """The noun that a relation leads to, if the lexicon knows it."""
+        objects = (a for a in self.attributes if a.type == AttributeType.RELATION_OBJECT)
+        return next((a.entry for a in objects if a.index > relation.index), None)
 
 
 class Edit(NamedTuple):
@@ -45,7 +66,7 @@ class Outcome:
     edits: tuple[Edit, ...] = ()  # One pair each.
     spares: tuple[Edit, ...] = ()  # Further negatives for InfoNCE, best first.
     drop: Drop | None = None  # Set when there are no edits.
-    is_paraphrase: bool = False
+    source: Source = Source.WRITTEN
 
     def pairs(self, negatives: int) -> list[tuple[Record, Record]]:
         """A true and a counterfactual record per edit; the first lists up to `negatives`."""

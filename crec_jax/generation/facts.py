@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from crec_jax.generation import lexicon
 from crec_jax.generation.attributes import Scope
 from crec_jax.generation.edits import Expression
+from crec_jax.generation.lexicon import Entry
 from input_pipeline import boxes
 from input_pipeline.boxes import Box, Size
 from input_pipeline.records import AttributeType
 from input_pipeline.sources.instances import PhotoInstances
 
 _SAME_OBJECT_IOU = 0.9
+_EDGE = 0.01  # Of the photo's width or height.
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,6 +34,7 @@ class PhotoFacts:
 
     def __init__(self, expressions: Sequence[Expression], instances: PhotoInstances | None) -> None:
         self.size: Size | None = instances.size if instances else None
+        self.is_listed = instances is not None  # Whether every object has its box.
         self.objects = _annotated_objects(instances) if instances else []
         self._targets: dict[Box | None, KnownObject] = {}
         for expression in expressions:
@@ -55,6 +58,19 @@ class PhotoFacts:
     def peers(self, known: KnownObject) -> list[KnownObject]:
         """The other objects of its category."""
         return [o for o in self._peers[known.category] if o is not known]
+
+    def is_cut_off(self, box: Box) -> bool:
+        """Whether the box reaches the photo's edge, or may."""
+        return self.size is None or any(
+            min(box[axis], length - box[axis + 2]) < _EDGE * length
+            for axis, length in enumerate(self.size)
+        )
+
+    def named(self, noun: Entry) -> list[KnownObject]:
+        """The objects that the noun may mean."""
+        is_person = noun.group.name in ("person", "role")
+        kinds = {"person"} if is_person else lexicon.overlapping(noun.concept)
+        return [o for o in self.objects if o.category in kinds]
 
     def _listen(self, expression: Expression) -> None:
         box = expression.record.box

@@ -154,6 +154,7 @@ def _read() -> tuple[dict[str, Entry], dict[str, frozenset[str]], frozenset[str]
                     )
     # A bare "orange" is looked up as the colour; `attributes` asks for the fruit by its concept.
     found["orange_fruit"] = dataclasses.replace(found["orange_fruit"], word="orange")
+    found["atop"] = dataclasses.replace(found["atop"], word="on")  # Likewise, unlike "on left".
     found["oranges"] = dataclasses.replace(found.pop("orange_fruits"), word="oranges")
 
     overlaps = {entry.concept: {entry.concept} for entry in found.values()}

@@ -8,19 +8,17 @@ they contradict it, and the lexicon's prior where nothing is known.
 import math
 from collections.abc import Set
 
-from crec_jax.generation import lexicon
+from crec_jax.generation import geometry, lexicon
 from crec_jax.generation.attributes import Attribute, Scope
 from crec_jax.generation.edits import Expression
 from crec_jax.generation.facts import KnownObject, PhotoFacts
 from crec_jax.generation.lexicon import Entry
-from input_pipeline.boxes import Box
 from input_pipeline.records import AttributeType
 
 # What is true of the target is often true of its neighbours: team shirts, a herd's colour.
 _SHARED_PRIOR = 0.45
 _CONFUSION = 0.5  # The chance that an overlapping concept is true too: a red thing is orange.
-# The axis and sign along which each direction grows.
-_DIRECTIONS = {"left": (0, -1), "right": (0, 1), "top": (1, -1), "bottom": (1, 1)}
+_CONTRADICTED = 0.15  # What is left of a chance when an expression says the opposite.
 
 
 class RiskModel:
@@ -42,6 +40,16 @@ class RiskModel:
             if kept.type == AttributeType.HEAD_NOUN and kept.entry:
                 is_worn = kept.entry.group.name in ("person", "role", "garment")
                 self._kinds |= {"person"} if is_worn else lexicon.overlapping(kept.entry.concept)
+        self._landmarks: dict[KnownObject, float] = {}  # With the chance that each is meant.
+        is_relation = attribute.type == AttributeType.RELATION and attribute.scope == Scope.TARGET
+        if is_relation and (noun := expression.landmark(attribute)):
+            is_person = noun.group.name == "person"
+            self._landmarks = {
+                o: min(o.weight, 1) * (_stated_chance(o, noun, noun.prior) if is_person else 1)
+                for o in facts.named(noun)
+            }
+        if self._landmarks:  # Their boxes say more than a prior can.
+            self._kept = [a for a in self._kept if a.scope == Scope.TARGET]
         self._rest: dict[KnownObject, float] = {}
 
     def risk(self, new: Entry) -> float:
@@ -54,11 +62,30 @@ class RiskModel:
             return self._risk_of_thing(new)
         if new.group.name == "person":
             return self._risk_of_person(new)
-        return self._target_chance(new) + sum(
-            self._fits_rest(o) * self._chance(o, new, self._attribute, new.prior)
+        others = [
+            o
             for o in self._facts.objects
             if o is not self._target and (o.category in self._kinds or not o.category)
+        ]
+        if self._landmarks and new.group.name != "possession":
+            # With several landmarks, the expression rules the new word out for only one.
+            is_settled = sum(c for o, c in self._landmarks.items() if o is not self._target) < 1.1
+            own = self._related_chance(self._target, new) * (_CONTRADICTED if is_settled else 1)
+            return own + sum(self._fits_rest(o) * self._related_chance(o, new) for o in others)
+        return self._target_chance(new) + sum(
+            self._fits_rest(o) * self._chance(o, new, self._attribute, new.prior) for o in others
         )
+
+    def _related_chance(self, known: KnownObject, relation: Entry) -> float:
+        """The chance that the object stands in this relation to one of the landmarks."""
+        chances = (
+            chance * geometry.related_chance(known.box, landmark.box, relation)
+            if known.box and landmark.box
+            else relation.prior
+            for landmark, chance in self._landmarks.items()
+            if landmark is not known
+        )
+        return max(chances, default=relation.prior)
 
     def _risk_of_thing(self, new: Entry) -> float:
         """A thing is safe only if nothing like it is anywhere in the photo."""
@@ -67,7 +94,7 @@ class RiskModel:
         if not (specific.isdisjoint(facts.categories) and specific.isdisjoint(facts.mentioned)):
             return 1.0
         if new.group.name == "role":  # Only known by its gear, which may be out of the frame.
-            return new.prior * 0.3 * ("person" in facts.categories)
+            return new.prior * (0.3 if facts.is_listed else 1) * ("person" in facts.categories)
         if new.concept in self._annotated:
             return 0.0
         # Nothing lists such things, so the risk is high among their kind: bread near a cake.
@@ -80,10 +107,12 @@ class RiskModel:
     def _risk_of_person(self, new: Entry) -> float:
         people = [o for o in self._facts.objects if o.category in ("person", "")]
         unlisted = 0.0 if "person" in self._annotated or people else new.prior * 0.3
+        old = self._attribute.entry
+        if old is not None and old.group.name == "role":
+            unlisted += 0.1  # Many a batter is a child.
         if self._attribute.type != AttributeType.HEAD_NOUN:
             others = (o for o in people if o is not self._target)
             return unlisted + sum(o.weight * _stated_chance(o, new, new.prior) for o in others)
-        old = self._attribute.entry
         if self._target not in people and old is not None and old.group == new.group:
             return 1.0  # A doll or a young animal, called "girl" or "baby".
         return unlisted + sum(
@@ -132,9 +161,9 @@ class RiskModel:
         if attribute.scope == Scope.NEIGHBOR or attribute.type == AttributeType.RELATION:
             return prior
         if attribute.type == AttributeType.ABSOLUTE_LOCATION:
-            return _located_chance(self._facts, known, entry)
+            return geometry.located_chance(self._facts, known, entry)
         if attribute.type == AttributeType.SIZE and not attribute.describes_outfit:
-            return _sized_chance(self._facts, known, entry.concept)
+            return geometry.sized_chance(self._facts, known, entry.concept)
         return _stated_chance(known, entry, prior)
 
 
@@ -148,43 +177,3 @@ def _stated_chance(known: KnownObject, entry: Entry, prior: float) -> float:
     if not said.isdisjoint(lexicon.overlapping(entry.concept)):
         return max(prior, _CONFUSION)
     return min(prior, entry.prior * entry.group.slip)
-
-
-def _located_chance(facts: PhotoFacts, known: KnownObject, entry: Entry) -> float:
-    """Goes by the box: "left" may mean of the photo, or of the object's peers."""
-    box, is_contradicted = known.box, entry.group.name in known.said
-    if box is None or facts.size is None:
-        return 0.05 if is_contradicted else entry.prior
-    peers = [o.box for o in facts.peers(known) if o.box and o.weight > 0.5]
-    if entry.group.name == "depth":
-        # Nearer things are larger and reach lower.
-        is_ahead = [_area(box) > 1.5 * _area(peer) and box[3] >= peer[3] for peer in peers]
-        is_behind = [_area(peer) > 1.5 * _area(box) and peer[3] >= box[3] for peer in peers]
-        is_opposite = any(is_behind) if entry.concept == "front" else bool(peers) and all(is_ahead)
-        return (0.1 if is_opposite else 1.0) * (0.15 if is_contradicted else 1.0)
-
-    axis, sign = _DIRECTIONS.get(entry.concept, (0, 1))
-    own, *others = (
-        sign * ((b[axis] + b[axis + 2]) / (2 * facts.size[axis]) - 0.5) for b in (box, *peers)
-    )
-    if entry.concept == "middle":
-        is_flanked = bool(others) and min(others) < own < max(others)
-        return 1.0 if abs(own) < 0.2 else 0.5 if is_flanked else 0.15 if abs(own) < 0.27 else 0.0
-    if own > -0.03 or (others and own >= max(others)):
-        return 1.0
-    passes_a_peer = any(own > other for other in others)
-    return 0.2 * passes_a_peer + 0.15 * (own > -0.12)
-
-
-def _sized_chance(facts: PhotoFacts, known: KnownObject, concept: str) -> float:
-    """Goes by the box's area among its peers."""
-    areas = [_area(o.box) for o in facts.peers(known) if o.box]
-    if known.box is None or not areas:
-        return 0.5
-    ratio = _area(known.box) / max(areas)
-    is_opposite = ratio > 1.5 if concept in ("small", "short") else ratio < 0.4
-    return 0.1 if is_opposite else 0.9
-
-
-def _area(box: Box) -> float:
-    return max((box[2] - box[0]) * (box[3] - box[1]), 1e-9)

@@ -16,6 +16,7 @@ class Settings:
     max_pairs: int | None = None  # Per expression; None gives one per attribute word.
     negatives: int = 3  # Listed with each true query, its own pair's included.
     hard_positives: float = 0.0  # The share of expressions that are also paraphrased.
+    extensions: float = 1.0  # The share that also gets a relation or size, where boxes give one.
     max_risk: float = 0.2
     bert: str = "google-bert/bert-base-uncased"
 
@@ -26,6 +27,7 @@ class Settings:
             ("negatives", self.negatives >= 1, "1 or more"),
             ("hard_positives", 0 <= self.hard_positives <= 1, "a share from 0 to 1"),
             ("hard_positives", self.method != "paper" or not self.hard_positives, "0 for paper"),
+            ("extensions", 0 <= self.extensions <= 1, "a share from 0 to 1"),
             ("max_risk", 0 <= self.max_risk < 1, "at least 0 and below 1"),
         ):
             if not is_valid:

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from crec_jax.generation.edits import Drop, Outcome
+from crec_jax.generation.edits import Drop, Outcome, Source
 from crec_jax.reporting import text_only
 from crec_jax.reporting.table import align
 from input_pipeline.records import AttributeType
@@ -18,10 +18,11 @@ def summarize(outcomes: Sequence[Outcome]) -> str:
 
 
 def _column(outcomes: Sequence[Outcome]) -> dict[str, str]:
-    originals = [outcome for outcome in outcomes if not outcome.is_paraphrase]
+    originals = [outcome for outcome in outcomes if outcome.source == Source.WRITTEN]
     covered = sum(bool(outcome.edits) for outcome in originals)
     drops = collections.Counter(outcome.drop for outcome in originals)
     types = collections.Counter(edit.type for outcome in outcomes for edit in outcome.edits)
+    sources = collections.Counter(outcome.source for outcome in outcomes for _ in outcome.edits)
     rows = [row for outcome in outcomes for pair in outcome.pairs(negatives=1) for row in pair]
     words, pairs = (text_only.accuracy(rows, word_pairs) for word_pairs in (False, True))
     return {
@@ -33,7 +34,7 @@ def _column(outcomes: Sequence[Outcome]) -> dict[str, str]:
             f"  A{type_.value} {type_.name.lower().replace('_', ' ')}": f"{types[type_]:,}"
             for type_ in AttributeType
         },
-        "  from hard positives": f"{sum(len(o.edits) for o in outcomes if o.is_paraphrase):,}",
+        **{f"  from {s.value}": f"{sources[s]:,}" for s in (Source.PARAPHRASE, Source.EXTENSION)},
         "Text-only accuracy (chance is 50%)": "",
         "  words": "n/a" if words is None else f"{words:.1f}%",
         "  words and word pairs": "n/a" if pairs is None else f"{pairs:.1f}%",

@@ -11,15 +11,21 @@ def choose(queries, colors):
         [balance.Option(Edit(0, c, AttributeType.COLOR), 0.0) for c in colors if c != query[0]]
         for query in queries
     ]
-    return balance.choose(queries, options, None, 2, random.Random(0))
+    return balance.choose(queries, options, len(queries), None, 3, random.Random(0))
 
 
 def test_replacements_are_as_common_as_the_words_they_replace():
     counts = {"red": 400, "blue": 300, "green": 200, "pink": 20}
     queries = [(color, "shirt") for color, count in counts.items() for _ in range(count)]
-    chosen = collections.Counter(e.word for c in choose(queries, counts) for e in c.edits)
-    assert chosen.total() == len(queries)
-    assert all(abs(chosen[color] - count) <= 0.05 * count + 2 for color, count in counts.items())
+    choices = choose(queries, counts)
+    assert all(choice.edits for choice in choices)
+    for kept in ([c.edits for c in choices], [c.edits + c.spares for c in choices]):
+        true = collections.Counter(
+            q[0] for q, edits in zip(queries, kept, strict=True) for _ in edits
+        )
+        false = collections.Counter(edit.word for edits in kept for edit in edits)
+        assert all(abs(false[color] - n) <= 0.1 * n + 2 for color, n in true.items())
+    assert any(choice.spares for choice in choices)
 
 
 def test_a_word_that_no_true_query_uses_is_soon_refused():

@@ -17,8 +17,8 @@ def replacements(expression, word):
     ("text", "word", "offered", "refused"),
     [
         ("man in blue", "man", "woman lady child", "guy person boy women zebra"),
-        ("left man", "man", "woman zebra pizza", "guy person player"),
-        ("brown animal", "animal", "", "cow dog bus"),
+        ("left man", "man", "woman skier", "guy person zebra pizza"),
+        ("brown animal", "animal", "cow dog", "creature bus"),
         ("two zebras", "zebras", "giraffes cows", "giraffe animals"),
         ("a zebra grazing", "zebra", "giraffe", "elephant"),
         ("navy shirt", "navy", "red green", "blue dark purple left"),
@@ -31,6 +31,8 @@ def replacements(expression, word):
         ("leftmost guy", "leftmost", "rightmost", "right"),
         ("big dog", "big", "small little", "large"),
         ("cat under table", "under", "above", "below beneath"),
+        ("girl on horse", "on", "under behind", "above beside"),
+        ("left fork", "fork", "knife", "bowl"),
         ("man sitting", "sitting", "standing", "seated crouching"),
         ("striped tie", "striped", "plaid", "wooden"),
     ],
@@ -48,6 +50,7 @@ def test_replacements_keep_type_and_grammar_and_differ_in_meaning(
     [
         ("hot dog", "dog"),
         ("tennis player", "player"),
+        ("man on phone", "on"),
         ("man with his dog", "man"),
         ("man not in red", "red"),
         ("second man from left", "left"),
