@@ -7,14 +7,17 @@ import os
 
 from etils import epath
 
+from crec_jax.commands import flags
 from crec_jax.generation import pipeline, summary
-from crec_jax.generation.settings import METHODS, Settings
+from crec_jax.generation.settings import METHODS, GenerationSettings
+from crec_jax.generation.veto import Veto
+from crec_jax.generation.word_groups import read_word_groups
 from crec_jax.storage.journal import Journal
 from input_pipeline.errors import InputError
 from input_pipeline.records import Record
 from input_pipeline.sources import read_annotations
 from input_pipeline.sources.instances import read_instances
-from input_pipeline.sources.photos import FilePhoto, PhotoFinder, absolute
+from input_pipeline.sources.photos import FilePhoto, PhotoFinder
 from input_pipeline.sources.splits import split_name
 
 _log = logging.getLogger(__name__)
@@ -33,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", required=True, metavar="FILE", help="the JSON file to write")
     add("--instances", metavar="FILE", help="COCO's instances.json, to check against every object")
     add("--images", metavar="DIR", help="the folder that a CSV's or JSON Lines' paths start from")
+    flags.add_columns_argument(parser)
+    add("--words", metavar="FILE", help="your own word groups, in lines like 'noun: bolt, nut'")
     add(
         "--split",
         action="append",
@@ -45,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-pairs",
         type=int,
         metavar="N",
-        help="pairs per expression (default: one for each attribute word)",
+        help="pairs per expression (default: as many as keep the words balanced)",
     )
     add(
         "--negatives",
@@ -72,16 +77,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CHANCE",
         help="the highest estimated chance that a negative fits its photo (default: %(default)s)",
     )
+    add("--veto", action="store_true", help="drop the edits that a model finds in their photo")
+    add("--workdir", metavar="DIR", help="the run that vetoes (default: the shipped model)")
+    add(
+        "--veto-threshold",
+        type=float,
+        metavar="P",
+        help="the model's probability from which an edit is dropped (default: %(default)s)",
+    )
     add("--bert", metavar="MODEL", help="hub name or folder for paper (default: %(default)s)")
-    parser.set_defaults(**dataclasses.asdict(Settings()))
+    parser.set_defaults(**dataclasses.asdict(GenerationSettings()))
 
 
 def run(args: argparse.Namespace) -> None:
     """Writes the pairs and prints the summary."""
-    settings = Settings(**{f.name: getattr(args, f.name) for f in dataclasses.fields(Settings)})
+    settings = GenerationSettings(
+        **{f.name: getattr(args, f.name) for f in dataclasses.fields(GenerationSettings)}
+    )
     output = epath.Path(args.output).expanduser()
-    _check_output(output, [*args.annotations, *filter(None, [args.instances])])
-    records = read_annotations(args.annotations, args.images)
+    if output.is_dir() or output.suffix.lower() != ".json":
+        raise InputError(f"--output is {output}; expected a file name that ends in .json.")
+    words = None if args.words is None else read_word_groups(args.words)
+    records = read_annotations(args.annotations, args.images, args.columns)
+    veto = _load_veto(args.workdir, settings) if args.veto or args.workdir is not None else None
     instances = None
     if settings.method == "paper":
         from crec_jax import devices  # Only this method needs JAX.
@@ -93,7 +111,7 @@ def run(args: argparse.Namespace) -> None:
         instances = read_instances(args.instances)
 
     journal = Journal(output.with_name(output.name + ".partial"))
-    outcomes = pipeline.generate(records, settings, instances, args.split, journal)
+    outcomes = pipeline.generate(records, settings, instances, args.split, journal, words, veto)
     has_pairs = any(outcome.edits for outcome in outcomes)
     if has_pairs:
         pairs = (pair for outcome in outcomes for pair in outcome.pairs(settings.negatives))
@@ -107,12 +125,16 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"No expression got a negative, so {output} was not written; see above.")
 
 
-def _check_output(output: epath.Path, inputs: list[str]) -> None:
-    """Refuses, before the long part, a path that would lose data or not read back."""
-    if output.is_dir() or output.suffix.lower() != ".json":
-        raise InputError(f"--output is {output}; expected a file name that ends in .json.")
-    if absolute(os.fspath(output)) in map(absolute, inputs):
-        raise InputError(f"--output {output} is also an input and would be lost; choose another.")
+def _load_veto(workdir: str | None, settings: GenerationSettings) -> Veto:
+    if settings.method == "paper":
+        raise InputError("--method=paper checks nothing against the photo; leave out the veto.")
+    if workdir == "":  # An unset shell variable must not stand for another model.
+        raise InputError("--workdir is empty; name a folder, or leave it out.")
+    from crec_jax import devices
+    from crec_jax.predict import Predictor
+
+    devices.cache_compiles()
+    return Veto(Predictor.load(workdir), settings.veto_threshold)
 
 
 def _warn_of_moved_paths(records: list[Record], output: epath.Path) -> None:

@@ -25,7 +25,9 @@ _SUPPORTS = frozenset(["furniture", "vehicle", "animal"])
 class Proposer:
     """Draws replacements about as often as a split's true queries use them."""
 
-    def __init__(self, expressions: Iterable[Expression]) -> None:
+    def __init__(self, expressions: Iterable[Expression], is_new_field: bool = False) -> None:
+        """In a new field, nothing is known of a word that no query uses: "red" blood cells."""
+        self._is_new_field = is_new_field
         self._counts = collections.Counter(
             a.entry for e in expressions for a in e.attributes if a.entry is not None
         )
@@ -52,7 +54,11 @@ class Proposer:
                 new.group.name in groups
                 and _same_form(old, new)
                 and _are_rivals(old, new)
-                and (new.is_synonym or self._counts[new])
+                and (
+                    self._counts[new]
+                    or new.group.is_own
+                    or (new.is_synonym and not self._is_new_field)
+                )
                 and "_" not in new.word
             ):
                 concepts[new.concept].append(new)

@@ -12,9 +12,11 @@ from crec_jax.generation import balance, candidates, extensions, lexicon
 from crec_jax.generation.edits import Drop, Edit, Expression, Outcome, Source
 from crec_jax.generation.facts import PhotoFacts
 from crec_jax.generation.risk import RiskModel
-from crec_jax.generation.settings import Settings
+from crec_jax.generation.settings import GenerationSettings
+from crec_jax.generation.veto import Veto
+from input_pipeline.boxes import Size
 from input_pipeline.errors import InputError, some_of
-from input_pipeline.records import AttributeType, Photo
+from input_pipeline.records import AttributeType, Photo, Record, by_photo
 from input_pipeline.sources.instances import PhotoInstances
 
 _log = logging.getLogger(__name__)
@@ -27,11 +29,16 @@ _HEAD_NOUN_PENALTY = 3.0  # Head nouns are the easiest to edit, and would crowd 
 def generate(
     expressions: Sequence[Expression],
     context: Sequence[Expression],
+    absent: Sequence[Record],
     instances: Mapping[int, PhotoInstances] | None,
-    settings: Settings,
+    settings: GenerationSettings,
+    veto: Veto | None,
 ) -> list[Outcome]:
-    """An outcome per expression and paraphrase. `context` holds all that is said of the photos."""
-    photos = _gather_facts(context, instances)
+    """An outcome per expression, paraphrase and extension.
+
+    `context` holds all that is said to be in the photos, and `absent` all that is said not to be.
+    """
+    photos = _gather_facts(context, absent, instances)
     annotated = {
         lexicon.concept_of_category(name)
         for name in {o.category for photo in (instances or {}).values() for o in photo.objects}
@@ -39,12 +46,16 @@ def generate(
     outcomes = []
     for split in dict.fromkeys(e.record.split for e in expressions):
         own = [e for e in expressions if e.record.split == split]
-        outcomes += _generate_split(own, photos, annotated, settings)
+        outcomes += _generate_split(own, photos, annotated, settings, veto)
     return outcomes
 
 
 def _generate_split(
-    own: list[Expression], photos: dict[Photo, PhotoFacts], annotated: Set[str], settings: Settings
+    own: list[Expression],
+    photos: dict[Photo, PhotoFacts],
+    annotated: Set[str],
+    settings: GenerationSettings,
+    veto: Veto | None,
 ) -> list[Outcome]:
     split = own[0].record.split
     rng = random.Random(f"{settings.seed} {split}")
@@ -55,14 +66,23 @@ def _generate_split(
         if rng.random() < settings.extensions
         for extended in extensions.extend(e, photos[e.record.photo], rng)
     ]
-    proposer = candidates.Proposer(expressions)
+    proposer = candidates.Proposer(expressions, _is_new_field(own))
+    # A noun of the user's that has rows is taken to have one in each photo where it occurs.
+    tabled = {c for e in own for c in photos[e.record.photo].categories if lexicon.is_own(c)}
+    annotated = annotated | tabled
     options, drops = [], []
     for expression in tqdm.tqdm(expressions, f"Verifying {split}", mininterval=2):
         facts = photos[expression.record.photo]
-        listed = annotated if facts.is_listed else frozenset()
+        listed = annotated if facts.is_listed else tabled
         safe, drop = _safe_options(expression, facts, listed, proposer, settings.max_risk, rng)
         options.append(safe)
         drops.append(drop)
+    if veto:
+        options = veto.apply([e.record for e in expressions], options)
+        drops = [
+            Drop.VETOED if drop == Drop.GIVEAWAY and not left else drop
+            for drop, left in zip(drops, options, strict=True)
+        ]
     queries = [e.record.query for e in expressions]
     choices = balance.choose(
         queries, options, len(own), settings.max_pairs, settings.negatives, rng
@@ -71,6 +91,19 @@ def _generate_split(
         Outcome(e.record, *choice, None if choice.edits else drop, e.source)
         for e, choice, drop in zip(expressions, choices, drops, strict=True)
     ]
+
+
+def _is_new_field(expressions: Sequence[Expression]) -> bool:
+    """Whether lexicon.txt lacks most of the head nouns. Warns if the user's words do too."""
+    heads = [(e.record.query[e.head.index], e.head.entry) for e in expressions if e.head]
+    unknown = collections.Counter(word for word, entry in heads if entry is None)
+    if unknown.total() > len(heads) / 2:
+        _log.warning(
+            "Most of the queries' nouns are unknown (%s), so few edits can be made or checked. "
+            "Describe them in a file of word groups, and give it as --words.",
+            some_of([word for word, _ in unknown.most_common()], 10),
+        )
+    return sum(entry is None or entry.group.is_own for _, entry in heads) > len(heads) / 2
 
 
 def _safe_options(
@@ -92,11 +125,11 @@ def _safe_options(
         model = RiskModel(facts, expression, attribute, annotated)
         risks = {c: model.risk(new) for c, new in {e.concept: e for e in replacements}.items()}
         for new in replacements:
-            if (risk := risks[new.concept]) <= max_risk:
-                penalty = _RISK_PENALTY * risk + _HEAD_NOUN_PENALTY * (
-                    attribute.type == AttributeType.HEAD_NOUN
-                )
-                edit = Edit(attribute.index, new.word, attribute.type)
+            edit = Edit(attribute.index, new.word, attribute.type)
+            fits = facts.stated(edit.apply(expression.record.query))
+            if (risk := risks[new.concept] if fits is None else float(fits)) <= max_risk:
+                is_head = attribute.type == AttributeType.HEAD_NOUN
+                penalty = _RISK_PENALTY * risk + _HEAD_NOUN_PENALTY * is_head
                 options.append(balance.Option(edit, penalty))
     return options, Drop.GIVEAWAY if options else drop
 
@@ -123,7 +156,9 @@ def _paraphrase(
 
 
 def _gather_facts(
-    expressions: Sequence[Expression], instances: Mapping[int, PhotoInstances] | None
+    expressions: Sequence[Expression],
+    absent: Sequence[Record],
+    instances: Mapping[int, PhotoInstances] | None,
 ) -> dict[Photo, PhotoFacts]:
     groups: dict[Photo, list[Expression]] = {}
     for expression in expressions:
@@ -143,7 +178,24 @@ def _gather_facts(
             len(missing),
             len(groups),
         )
-    return {photo: PhotoFacts(group, listed[photo]) for photo, group in groups.items()}
+    denied = by_photo(absent)
+    return {
+        photo: PhotoFacts(
+            group,
+            listed[photo],
+            (record.query for record in denied.get(photo, ())),
+            None if listed[photo] else _size(photo),
+        )
+        for photo, group in groups.items()
+    }
+
+
+def _size(photo: Photo) -> Size | None:
+    """The size of a table's photo, if its file is there. COCO's come from --instances."""
+    try:
+        return photo.size() if isinstance(photo.key, str) else None
+    except InputError:
+        return None
 
 
 def _match(

@@ -55,6 +55,7 @@ class Drop(enum.Enum):
     NO_ATTRIBUTE = "no attribute word found"
     NO_REPLACEMENT = "no other word can stand in its place"
     MAY_FIT = "every edit might fit something in the photo"
+    VETOED = "the model sees every safe edit in the photo"
     GIVEAWAY = "every safe edit would give the label away"
 
 

@@ -41,7 +41,7 @@ def extend(expression: Expression, facts: PhotoFacts, rng: random.Random) -> Ite
         a.scope == Scope.TARGET for a in expression.attributes
     )
     is_whole = head and head.entry and head.entry.group.name not in ("part", "anything")
-    if facts.is_listed and is_plain and is_whole:
+    if facts.is_listed and is_plain and is_whole and not expression.record.more_boxes:
         relations = (_related(expression, facts, axis) for axis in (0, 1))
         for options in (*relations, _sized(expression, facts)):
             if found := list(options):

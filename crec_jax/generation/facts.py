@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from crec_jax.generation import lexicon
 from crec_jax.generation.attributes import Scope
@@ -12,8 +12,10 @@ from input_pipeline import boxes
 from input_pipeline.boxes import Box, Size
 from input_pipeline.records import AttributeType
 from input_pipeline.sources.instances import PhotoInstances
+from input_pipeline.text import Words
 
 _SAME_OBJECT_IOU = 0.9
+_CROWD = 3.0  # The weight of many objects without boxes.
 _EDGE = 0.01  # Of the photo's width or height.
 
 
@@ -32,13 +34,24 @@ class KnownObject:
 class PhotoFacts:
     """The objects of one photo."""
 
-    def __init__(self, expressions: Sequence[Expression], instances: PhotoInstances | None) -> None:
-        self.size: Size | None = instances.size if instances else None
+    def __init__(
+        self,
+        expressions: Sequence[Expression],
+        instances: PhotoInstances | None,
+        absent: Iterable[Words] = (),
+        size: Size | None = None,
+    ) -> None:
+        """`absent` holds the queries that are known to fit nothing here."""
+        self.size = instances.size if instances else size
+        self._absent = set(map(_bare, absent))
+        self._present = {_bare(expression.record.query) for expression in expressions}
         self.is_listed = instances is not None  # Whether every object has its box.
         self.objects = _annotated_objects(instances) if instances else []
         self._targets: dict[Box | None, KnownObject] = {}
         for expression in expressions:
-            self._listen(expression)
+            for box in expression.record.boxes:
+                self._listen(expression, box)
+        self.objects += [KnownObject(None, noun, _CROWD) for noun in lexicon.everywhere()]
         self.mentioned = {concept for o in self.objects for concept in o.mentioned}
         self.categories = {o.category for o in self.objects}
         # Without a list of objects, assume that each kind has one that nobody described.
@@ -72,8 +85,12 @@ class PhotoFacts:
         kinds = {"person"} if is_person else lexicon.overlapping(noun.concept)
         return [o for o in self.objects if o.category in kinds]
 
-    def _listen(self, expression: Expression) -> None:
-        box = expression.record.box
+    def stated(self, query: Words) -> bool | None:
+        """Whether the query fits something, if a row of this photo says so."""
+        words = _bare(query)
+        return True if words in self._present else False if words in self._absent else None
+
+    def _listen(self, expression: Expression, box: Box) -> None:
         if box not in self._targets:
             self._targets[box] = self._find_or_add(box)
         target = self._targets[box]
@@ -84,12 +101,12 @@ class PhotoFacts:
             target.mentioned.add(entry.concept)
             if attribute.scope == Scope.TARGET and not lexicon.is_general(entry.concept):
                 target.said.setdefault(entry.group.name, set()).add(entry.concept)
-            if attribute.type == AttributeType.HEAD_NOUN and not target.category:
+            is_vague = lexicon.is_own(target.category) and lexicon.is_general(target.category)
+            if attribute.type == AttributeType.HEAD_NOUN and (is_vague or not target.category):
                 is_person = entry.group.name in ("person", "role", "garment")
                 target.category = "person" if is_person else entry.concept
 
-    def _find_or_add(self, box: Box | None) -> KnownObject:
-        assert box is not None
+    def _find_or_add(self, box: Box) -> KnownObject:
         if self.objects:
             overlaps = boxes.iou(box, [o.box or (0, 0, 0, 0) for o in self.objects])
             if overlaps.max() > _SAME_OBJECT_IOU:
@@ -100,6 +117,10 @@ class PhotoFacts:
         return self.objects[-1]
 
 
+def _bare(query: Words) -> Words:
+    return tuple(word for word in query if word not in ("a", "an", "the"))
+
+
 def _annotated_objects(instances: PhotoInstances) -> list[KnownObject]:
     objects = []
     for instance in instances.objects:
@@ -107,7 +128,7 @@ def _annotated_objects(instances: PhotoInstances) -> list[KnownObject]:
         share = width * height / (instances.size[0] * instances.size[1])
         category = lexicon.concept_of_category(instance.category)
         if instance.is_crowd:
-            objects.append(KnownObject(None, category, weight=3.0))
+            objects.append(KnownObject(None, category, _CROWD))
         else:  # A speck in the distance is seldom what a reader would point at.
             objects.append(KnownObject(instance.box, category, min(1.0, 0.2 + 40 * share)))
     return objects

@@ -1,12 +1,16 @@
 """What the words of referring expressions mean. The entries are in lexicon.txt."""
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import importlib.resources
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from crec_jax.generation.word_groups import MAX_NAME_WORDS, WordGroups
 from input_pipeline.records import AttributeType
 from input_pipeline.text import Words, split_words
 
@@ -14,6 +18,8 @@ from input_pipeline.text import Words, split_words
 NEGATIONS = frozenset(
     split_words("no not non none never neither nor nothing without isnt arent doesnt dont cant")
 )
+# The user's words of one group exclude each other, and are taken to be about equally common.
+_OWN_SLIP, _MAX_OWN_PRIOR = 0.05, 0.3
 _PLURALS = {
     "child": "children",
     "foot": "feet",
@@ -42,6 +48,7 @@ class Group:
     name: str
     type: AttributeType  # HEAD_NOUN for every noun, wherever it stands.
     slip: float  # Scales the prior of an object that was given another word of the group.
+    is_own: bool = False  # Whether it comes from the user's file.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,9 +68,27 @@ class Entry:
         return self.group.type == AttributeType.HEAD_NOUN
 
 
+class _Tables(NamedTuple):
+    entries: dict[str, Entry]
+    overlaps: dict[str, frozenset[str]]
+    general: frozenset[str]
+    everywhere: tuple[str, ...] = ()
+    longest: int = 2  # The most words in a compound.
+
+
+@contextlib.contextmanager
+def extended(own: WordGroups | None) -> Iterator[None]:
+    """Within the block, this thread's lexicon also has the user's words, and they come first."""
+    token = _CURRENT.set(_merge(_BUILT_IN, own) if own else _CURRENT.get())
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
 def lookup(word: str) -> Entry | None:
     """The entry of a lower-case word, if there is one."""
-    return _ENTRIES.get(word)
+    return _CURRENT.get().entries.get(word)
 
 
 def canonical(word: str) -> str:
@@ -74,15 +99,16 @@ def canonical(word: str) -> str:
 
 def entries() -> list[Entry]:
     """Every entry, in the file's order."""
-    return list(_ENTRIES.values())
+    return list(_CURRENT.get().entries.values())
 
 
 def entries_of(words: Words) -> list[Entry | None]:
     """Each word's entry. A compound ("hot dog") has its entry on its last word alone."""
     found = [lookup(word) for word in words]
-    for index, pair in enumerate(itertools.pairwise(words)):
-        if compound := lookup("_".join(pair)):
-            found[index : index + 2] = None, compound
+    for length in range(2, _CURRENT.get().longest + 1):
+        for start in range(len(words) - length + 1):
+            if compound := lookup("_".join(words[start : start + length])):
+                found[start : start + length] = *[None] * (length - 1), compound
     return found
 
 
@@ -94,12 +120,23 @@ def concept_of_category(name: str) -> str:
 
 def overlapping(concept: str) -> frozenset[str]:
     """The concept with its hypernyms, its hyponyms and what is easily taken for it."""
-    return _OVERLAPS.get(concept) or frozenset([concept])
+    return _CURRENT.get().overlaps.get(concept) or frozenset([concept])
 
 
 def is_general(concept: str) -> bool:
     """Whether the concept includes others, as "animal" does."""
-    return concept in _GENERAL
+    return concept in _CURRENT.get().general
+
+
+def is_own(concept: str) -> bool:
+    """Whether the concept comes from the user's file."""
+    entry = lookup(concept)
+    return entry is not None and entry.group.is_own
+
+
+def everywhere() -> tuple[str, ...]:
+    """The nouns that the user expects in any photo."""
+    return _CURRENT.get().everywhere
 
 
 def plural(word: str) -> str:
@@ -128,14 +165,14 @@ def _forms(word: str, group: Group) -> Iterator[tuple[str, str]]:
 
 
 def _degree(word: str, group: Group) -> str:
-    if group.name in ("color", "material") or group.type == AttributeType.RELATION:
+    if group.is_own or group.name in ("color", "material") or group.type == AttributeType.RELATION:
         return "plain"
     if word.endswith(("est", "most")):
         return "superlative"
     return "comparative" if word.endswith("er") else "plain"
 
 
-def _read() -> tuple[dict[str, Entry], dict[str, frozenset[str]], frozenset[str]]:
+def _read() -> _Tables:
     text = importlib.resources.files(__package__).joinpath("lexicon.txt").read_text("utf-8")
     lines = [line.split() for line in text.splitlines() if line and not line.startswith("#")]
     found: dict[str, Entry] = {}
@@ -165,7 +202,26 @@ def _read() -> tuple[dict[str, Entry], dict[str, frozenset[str]], frozenset[str]
                 overlaps[a].add(b)
                 overlaps[b].add(a)
     general = frozenset(words[0] for first, *words in lines if first == ">")
-    return found, {concept: frozenset(rest) for concept, rest in overlaps.items()}, general
+    return _Tables(found, {c: frozenset(rest) for c, rest in overlaps.items()}, general)
 
 
-_ENTRIES, _OVERLAPS, _GENERAL = _read()
+def _merge(tables: _Tables, own: WordGroups) -> _Tables:
+    found, overlaps = dict(tables.entries), dict(tables.overlaps)
+    general = [(AttributeType.HEAD_NOUN, [synonyms]) for synonyms in own.general]
+    for number, (type_, concepts) in enumerate(own.groups + general):
+        group = Group(f"own {number}", type_, _OWN_SLIP, is_own=True)
+        prior = min(1 / len(concepts), _MAX_OWN_PRIOR)
+        for synonyms in concepts:
+            overlaps[synonyms[0]] = frozenset(synonyms[:1])
+            for spelling, form in (pair for word in synonyms for pair in _forms(word, group)):
+                found[spelling] = Entry(spelling, synonyms[0], group, form, prior, is_synonym=True)
+    for (concept, *_), kinds in own.general.items():
+        overlaps[concept] |= set(kinds)
+        overlaps |= {kind: overlaps[kind] | {concept} for kind in kinds}
+    specific = {synonyms[0] for _, concepts in own.groups for synonyms in concepts}
+    includers = tables.general - specific | {synonyms[0] for synonyms in own.general}
+    return _Tables(found, overlaps, includers, tuple(own.everywhere), MAX_NAME_WORDS)
+
+
+_BUILT_IN = _read()
+_CURRENT = contextvars.ContextVar("lexicon", default=_BUILT_IN)

@@ -8,7 +8,7 @@ import tokenizers
 from scipy import special
 
 from crec_jax.generation.edits import Drop, Edit, Expression, Outcome
-from crec_jax.generation.settings import Settings
+from crec_jax.generation.settings import GenerationSettings
 from crec_jax.pretrained.bert import MaskedLanguageModel
 from crec_jax.pretrained.hub import Checkpoint
 from crec_jax.storage.journal import Journal
@@ -71,7 +71,7 @@ class Ranker:
 
 
 def generate(
-    expressions: Sequence[Expression], settings: Settings, journal: Journal
+    expressions: Sequence[Expression], settings: GenerationSettings, journal: Journal
 ) -> list[Outcome]:
     """One negative per attribute word, drawn from the N' best."""
     slots = list(

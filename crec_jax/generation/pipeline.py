@@ -1,14 +1,17 @@
 """From annotations to a C-RefCOCO file, by either method."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from etils import epath
 
-from crec_jax.generation import default_method, parsing
+from crec_jax.generation import default_method, lexicon, parsing
 from crec_jax.generation.attributes import find_attributes
 from crec_jax.generation.edits import Expression, Outcome
-from crec_jax.generation.settings import Settings
+from crec_jax.generation.settings import GenerationSettings
+from crec_jax.generation.veto import Veto
+from crec_jax.generation.word_groups import WordGroups
 from crec_jax.storage.journal import Journal
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.files import write_atomically
@@ -19,10 +22,12 @@ from input_pipeline.sources.instances import PhotoInstances
 
 def generate(
     records: Sequence[Record],
-    settings: Settings,
+    settings: GenerationSettings,
     instances: Mapping[int, PhotoInstances] | None = None,
     splits: Sequence[str] | None = None,
     journal: Journal | None = None,
+    words: WordGroups | None = None,
+    veto: Veto | None = None,
 ) -> list[Outcome]:
     """An outcome for each true query of the splits (by default, all of them)."""
     journal = journal or Journal()
@@ -38,10 +43,13 @@ def generate(
     splits = splits or available
     # Another split's expressions of the same photo are knowledge of it too.
     photos = {record.photo for record in true if record.split in splits}
-    context = _analyse([record for record in true if record.photo in photos], journal)
-    expressions = [e for e in context if e.record.split in splits]
-    if settings.method == "verified":
-        return default_method.generate(expressions, context, instances, settings)
+    with lexicon.extended(words):
+        context = _analyse([record for record in true if record.photo in photos], journal, words)
+        expressions = [e for e in context if e.record.split in splits]
+        if settings.method == "verified":
+            # The negatives of a pair file are guesses, and no knowledge of the photo.
+            absent = [r for r in records if r.is_counterfactual and not r.counterparts]
+            return default_method.generate(expressions, context, absent, instances, settings, veto)
 
     from crec_jax.generation import paper_method  # Only this method needs JAX.
 
@@ -69,9 +77,13 @@ def _true_queries(records: Sequence[Record]) -> list[Record]:
     return [record for record in true if not record.counterparts] + list(paired.values())
 
 
-def _analyse(records: Sequence[Record], journal: Journal) -> list[Expression]:
+def _analyse(
+    records: Sequence[Record], journal: Journal, words: WordGroups | None
+) -> list[Expression]:
     queries = list(dict.fromkeys(record.query for record in records))
-    parses = journal.map(parsing.parse, queries, "Parsing")
+    # The parser is shown a rewording that depends on the lexicon.
+    edition = f" with words {hashlib.sha256(repr(words).encode()).hexdigest()[:8]}" if words else ""
+    parses = journal.map(parsing.parse, queries, "Parsing" + edition)
     attributes = {
         query: find_attributes(query, [parsing.Token(*token) for token in tokens])
         for query, tokens in zip(queries, parses, strict=True)

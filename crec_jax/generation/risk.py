@@ -58,6 +58,8 @@ class RiskModel:
         is_fruit = old is not None and old.concept == "orange_fruit"
         if is_fruit and self._attribute.scope == Scope.TARGET and "person" in self._kinds:
             return 1.0  # Said of a person, a bare "orange" is the colour: no noun can replace it.
+        if new.is_noun and new.group.is_own:
+            return self._risk_of_own_noun(new)
         if new.is_noun and new.group.name not in ("person", "garment"):
             return self._risk_of_thing(new)
         if new.group.name == "person":
@@ -86,6 +88,17 @@ class RiskModel:
             if landmark is not known
         )
         return max(chances, default=relation.prior)
+
+    def _risk_of_own_noun(self, new: Entry) -> float:
+        """Goes object by object, since a field's few kinds of thing tend to occur together."""
+        alike = lexicon.overlapping(new.concept)
+        is_landmark = self._attribute.type != AttributeType.HEAD_NOUN
+        if new.concept not in self._annotated or new.concept in self._target.mentioned:
+            return 1.0
+        if is_landmark or new.concept in self._facts.mentioned - self._facts.categories:
+            return self._risk_of_thing(new)
+        others = (o for o in self._facts.objects if o is not self._target)
+        return sum(self._fits_rest(o) for o in others if o.category in alike or not o.category)
 
     def _risk_of_thing(self, new: Entry) -> float:
         """A thing is safe only if nothing like it is anywhere in the photo."""
@@ -162,7 +175,11 @@ class RiskModel:
             return prior
         if attribute.type == AttributeType.ABSOLUTE_LOCATION:
             return geometry.located_chance(self._facts, known, entry)
-        if attribute.type == AttributeType.SIZE and not attribute.describes_outfit:
+        # In the user's field a size may belong to the kind: every platelet is a small one.
+        is_said = entry.group.is_own or (
+            entry.group.name in known.said and lexicon.is_own(known.category)
+        )
+        if attribute.type == AttributeType.SIZE and not (attribute.describes_outfit or is_said):
             return geometry.sized_chance(self._facts, known, entry.concept)
         return _stated_chance(known, entry, prior)
 

@@ -8,7 +8,7 @@ METHODS = ("verified", "paper")
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class GenerationSettings:
     """Each field is the `generate` flag of the same name."""
 
     method: str = "verified"
@@ -18,6 +18,7 @@ class Settings:
     hard_positives: float = 0.0  # The share of expressions that are also paraphrased.
     extensions: float = 1.0  # The share that also gets a relation or size, where boxes give one.
     max_risk: float = 0.2
+    veto_threshold: float = 0.5
     bert: str = "google-bert/bert-base-uncased"
 
     def __post_init__(self) -> None:
@@ -28,6 +29,7 @@ class Settings:
             ("hard_positives", 0 <= self.hard_positives <= 1, "a share from 0 to 1"),
             ("hard_positives", self.method != "paper" or not self.hard_positives, "0 for paper"),
             ("extensions", 0 <= self.extensions <= 1, "a share from 0 to 1"),
+            ("veto_threshold", 0 < self.veto_threshold <= 1, "above 0 and at most 1"),
             ("max_risk", 0 <= self.max_risk < 1, "at least 0 and below 1"),
         ):
             if not is_valid:

@@ -6,25 +6,66 @@ from collections.abc import Sequence
 from crec_jax.generation.edits import Drop, Outcome, Source
 from crec_jax.reporting import text_only
 from crec_jax.reporting.table import align
-from input_pipeline.records import AttributeType
+from input_pipeline.records import AttributeType, Photo, Record
+from input_pipeline.text import Words
+
+_MAX_TEXT_ONLY = 55.0  # In percent. Above it, the pairs are said to leak.
 
 
 def summarize(outcomes: Sequence[Outcome]) -> str:
-    """A table with a column per split."""
-    splits = list(dict.fromkeys(outcome.record.split for outcome in outcomes))
-    columns = [_column([o for o in outcomes if o.record.split == split]) for split in splits]
-    rows = [["", *splits]] + [[name, *(c[name] for c in columns)] for name in columns[0]]
-    return "\n".join(align(rows))
+    """A table with a column per split, and a warning for each split that leaks its labels."""
+    columns, warnings = {}, []
+    for split in dict.fromkeys(outcome.record.split for outcome in outcomes):
+        own = [outcome for outcome in outcomes if outcome.record.split == split]
+        baselines = _baselines([row for o in own for pair in o.pairs(negatives=1) for row in pair])
+        columns[split] = _counts(own) | {
+            "Text-only accuracy (chance is 50%)": "",
+            **{f"  {name}": "n/a" if x is None else f"{x:.1f}%" for name, x in baselines.items()},
+        }
+        if (best := max(x or 0 for x in baselines.values())) > _MAX_TEXT_ONLY:
+            warnings.append(
+                f"\nWARNING: the pairs of {split!r} leak. The text alone tells true from false "
+                f"{best:.0f}% of the time,\nso a model can score that without looking at a photo. "
+                "Don't measure a model on them.\nAdd rows in which the negatives' wordings are "
+                "true, or more varied expressions."
+            )
+    names = next(iter(columns.values()))
+    rows = [["", *columns]] + [[name, *(c[name] for c in columns.values())] for name in names]
+    return "\n".join([*align(rows), *warnings])
 
 
-def _column(outcomes: Sequence[Outcome]) -> dict[str, str]:
+def _baselines(rows: Sequence[Record]) -> dict[str, float | None]:
+    return {
+        "words": text_only.accuracy(rows, word_pairs=False),
+        "words and word pairs": text_only.accuracy(rows, word_pairs=True),
+        "whole queries": _remembered_accuracy(rows),
+    }
+
+
+def _remembered_accuracy(rows: Sequence[Record]) -> float | None:
+    """Gives each query the label that it mostly has on other photos; a tie is half right.
+
+    This catches templates, where every word is balanced and yet "large platelet" is never true.
+    """
+    overall: collections.Counter[Words] = collections.Counter()
+    local: collections.Counter[tuple[Photo, Words]] = collections.Counter()
+    signs = [-1 if row.is_counterfactual else 1 for row in rows]
+    for row, sign in zip(rows, signs, strict=True):
+        overall[row.query] += sign
+        local[row.photo, row.query] += sign
+    votes = [
+        sign * (overall[row.query] - local[row.photo, row.query])
+        for row, sign in zip(rows, signs, strict=True)
+    ]
+    return 50 + 50 * sum((vote > 0) - (vote < 0) for vote in votes) / len(votes) if votes else None
+
+
+def _counts(outcomes: Sequence[Outcome]) -> dict[str, str]:
     originals = [outcome for outcome in outcomes if outcome.source == Source.WRITTEN]
     covered = sum(bool(outcome.edits) for outcome in originals)
     drops = collections.Counter(outcome.drop for outcome in originals)
     types = collections.Counter(edit.type for outcome in outcomes for edit in outcome.edits)
     sources = collections.Counter(outcome.source for outcome in outcomes for _ in outcome.edits)
-    rows = [row for outcome in outcomes for pair in outcome.pairs(negatives=1) for row in pair]
-    words, pairs = (text_only.accuracy(rows, word_pairs) for word_pairs in (False, True))
     return {
         "Expressions": f"{len(originals):,}",
         "  with a negative": f"{covered:,} ({covered / len(originals):.1%})",
@@ -35,7 +76,4 @@ def _column(outcomes: Sequence[Outcome]) -> dict[str, str]:
             for type_ in AttributeType
         },
         **{f"  from {s.value}": f"{sources[s]:,}" for s in (Source.PARAPHRASE, Source.EXTENSION)},
-        "Text-only accuracy (chance is 50%)": "",
-        "  words": "n/a" if words is None else f"{words:.1f}%",
-        "  words and word pairs": "n/a" if pairs is None else f"{pairs:.1f}%",
     }

@@ -3,7 +3,7 @@ import pytest
 from crec_jax.generation import parsing, pipeline
 from crec_jax.generation.attributes import find_attributes
 from crec_jax.generation.edits import Expression
-from crec_jax.generation.settings import Settings
+from crec_jax.generation.settings import GenerationSettings
 from input_pipeline.records import Record
 from input_pipeline.sources.photos import CocoPhoto
 from input_pipeline.text import split_words
@@ -30,6 +30,6 @@ def expression():
 @pytest.fixture(scope="session")
 def generate():
     def run(records, instances=None, **settings):
-        return pipeline.generate(records, Settings(**settings), instances)
+        return pipeline.generate(records, GenerationSettings(**settings), instances)
 
     return run

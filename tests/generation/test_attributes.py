@@ -61,7 +61,7 @@ def test_clipped_english(text, expected):
     ],
 )
 def test_scope(expression, text, word, scope):
-    record, attributes = expression(text)
+    record, attributes, *_ = expression(text)
     assert [a.scope for a in attributes if record.query[a.index] == word] == [scope]
 
 

@@ -1,14 +1,17 @@
 import argparse
+import collections
 import itertools
 import json
 import os
+import pathlib
 import subprocess
 import sys
 
 import pytest
 
 from crec_jax.commands import generate as command
-from crec_jax.generation import lexicon, parsing, pipeline
+from crec_jax.generation import parsing, pipeline
+from crec_jax.predict import Predictor
 from crec_jax.reporting import text_only
 from crec_jax.storage.journal import Journal
 from input_pipeline.errors import InputError
@@ -43,7 +46,7 @@ def test_output_reads_back_as_one_word_pairs(annotations, tmp_path, capsys):
     for true, false in zip(records[::2], records[1::2], strict=True):
         assert (true.box, false.box, false.photo) == ((1.5, 2, 31.5, 42), None, true.photo)
         assert (true.counterparts[0], false.counterparts) == (false.query, (true.query,))
-        assert len(set(true.counterparts)) == 3
+        assert len(set(true.counterparts)) == len(true.counterparts) <= 3
         changed = [i for i in range(3) if true.query[i] != false.query[i]]
         assert changed == [true.attribute_index] == [false.attribute_index]
         assert true.attribute_type == false.attribute_type == 3 - true.attribute_index
@@ -121,7 +124,7 @@ def test_own_photos_keep_their_paths_and_a_move_is_pointed_out(tmp_path, caplog)
 
 def own_data(folder, file_names):
     """A cow in a/1.jpg and in b/1.jpg; the second listed photo also holds a horse."""
-    rows = "".join(f"{name}/1.jpg,brown cow,1,1,9,9\n" for name in "ab")
+    rows = "".join(f"{name}/1.jpg,cow,1,1,9,9\n" for name in "ab") + "c.jpg,horse,1,1,9,9\n" * 9
     (folder / "mine.csv").write_text("image,query,x1,y1,x2,y2\n" + rows)
     objects = [(0, 1, 1), (1, 1, 1), (1, 2, 11)][: 2 * len(file_names) - 1]
     instances = {
@@ -140,8 +143,8 @@ def own_data(folder, file_names):
 
 
 def test_own_photos_meet_their_objects_by_file_name(tmp_path, generate):
-    outcomes = generate(*own_data(tmp_path, ["./a/1.jpg", "b\\1.jpg"]), negatives=99, seed=1)
-    alone, beside_horse = ({e.word for e in o.edits + o.spares} for o in outcomes)
+    outcomes = generate(*own_data(tmp_path, ["./a/1.jpg", "b\\1.jpg"]), negatives=99, extensions=0)
+    alone, beside_horse = ({e.word for e in o.edits + o.spares} for o in outcomes[:2])
     assert "horse" in alone - beside_horse
 
 
@@ -160,7 +163,11 @@ def test_a_file_name_that_fits_two_photos_is_refused(tmp_path, generate, file_na
         (["--hard-positives=20"], "a share from 0 to 1"),
         (["--hard-positives=.5", "--method=paper"], "0 for paper"),
         (["--output=pairs.csv"], "ends in .json"),
-        (["--output=refs.json"], "also an input"),
+        (["--extensions=2"], "--extensions is 2"),
+        (["--words=none.txt"], "none.txt, which is not a file"),
+        (["--veto", "--method=paper"], "leave out the veto"),
+        (["--workdir="], "--workdir is empty"),
+        (["--veto-threshold=0"], "--veto-threshold is 0"),
         (["--instances=other.json"], "lists none of the annotations' photos"),
     ],
 )
@@ -181,15 +188,40 @@ def test_no_pairs_is_an_error_with_the_reason(tmp_path, capsys):
     assert "no attribute word found 1" in " ".join(capsys.readouterr().out.split())
 
 
+def test_a_workdir_vetoes_what_its_predictor_finds(tmp_path):
+    fixtures = pathlib.Path(__file__).parents[1] / "fixtures" / "format_1"
+    colors = ["red", "green", "blue", "yellow"] * 2
+    rows = "".join(f"photos/{n}.png,{color} diamond,1,1,9,9\n" for n, color in enumerate(colors))
+    (tmp_path / "t.csv").write_text("image,query,x1,y1,x2,y2\n" + rows)
+    flags = ["--annotations", tmp_path / "t.csv", "--max-risk=.9", "--output", tmp_path / "p.json"]
+    predictor = Predictor.load(fixtures / "workdir")
+
+    def probabilities(*more):
+        run(*flags, "--images", fixtures, *more)
+        false = read_annotations([tmp_path / "p.json"], fixtures)[1::2]
+        results = [predictor.predict(r.photo.load(), " ".join(r.query))[0] for r in false]
+        return sorted(result.probability for result in results)
+
+    before = probabilities()
+    threshold = (before[0] + before[-1]) / 2
+    after = probabilities("--workdir", fixtures / "workdir", "--veto-threshold", threshold)
+    assert after[-1] < threshold < before[-1]
+    with pytest.raises(InputError, match="--veto needs the photos"):
+        run(*flags, "--workdir", fixtures / "workdir")
+
+
 def test_real_expressions_are_covered_verified_and_balanced(shared_data, generate):
     folder = shared_data / "refcoco-photos"
     records = read_annotations([folder / "refcoco.json"])[:2500]
     instances = read_instances(folder / "instances.json")
     outcomes = generate(records, instances)
-    assert sum(bool(outcome.edits) for outcome in outcomes) > 0.7 * len(records)
-    assert {edit.type for o in outcomes for edit in o.edits} == set(AttributeType)
+    assert sum(bool(outcome.edits) for outcome in outcomes[:2500]) > 0.7 * len(records)
+    types = collections.Counter(edit.type for o in outcomes for edit in o.edits)
+    assert set(types) == set(AttributeType)
+    assert types[AttributeType.HEAD_NOUN] < 0.45 * types.total()
+    assert types[AttributeType.RELATION] + types[AttributeType.SIZE] > 0.1 * types.total()
     assert text_only.accuracy([row for o in outcomes for p in o.pairs(1) for row in p]) < 55
     for outcome in outcomes:
         present = {o.category for o in instances[outcome.record.photo.key].objects}
-        nouns = {e.word for e in outcome.edits + outcome.spares if lexicon.lookup(e.word).is_noun}
+        nouns = {e.word for e in outcome.edits + outcome.spares}
         assert nouns & present <= {"person", "tie", "orange"}  # Those are judged per object.

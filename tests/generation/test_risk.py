@@ -3,7 +3,7 @@ import pytest
 from crec_jax.generation import lexicon
 from crec_jax.generation.facts import PhotoFacts
 from crec_jax.generation.risk import RiskModel
-from crec_jax.generation.settings import Settings
+from crec_jax.generation.settings import GenerationSettings
 from input_pipeline.sources.instances import Instance, PhotoInstances
 
 LEFT, RIGHT = (10, 10, 90, 190), (210, 10, 290, 190)
@@ -21,7 +21,7 @@ def is_safe(expression):
         attribute = next(a for a in said[0].attributes if said[0].record.query[a.index] == old)
         annotated = {"person", "zebra", "giraffe", "car", "truck", "bus"} if objects else set()
         risk = RiskModel(facts, said[0], attribute, annotated).risk(lexicon.lookup(new))
-        return risk <= Settings().max_risk
+        return risk <= GenerationSettings().max_risk
 
     return check
 
@@ -69,3 +69,14 @@ def test_without_instances_expressions_still_count(is_safe):
     assert is_safe("zebra", "zebra", "giraffe", objects=())
     assert not is_safe("zebra", "zebra", "giraffe", other="tall giraffe", objects=())
     assert not is_safe("left zebra", "left", "right", objects=())
+
+
+def test_a_relation_goes_by_the_landmarks_box(is_safe):
+    assert is_safe("zebra left of car", "left", "right", objects=["zebra", "car"])
+    assert not is_safe("zebra left of car", "left", "right", objects=["zebra", "zebra"])
+
+
+def test_a_role_needs_its_gear_to_be_known_absent(is_safe):
+    assert is_safe("man", "man", "batter")
+    assert not is_safe("man", "man", "batter", objects=["person", "baseball bat"])
+    assert not is_safe("man", "man", "batter", objects=())

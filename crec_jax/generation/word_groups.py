@@ -1,0 +1,108 @@
+"""Reads the user's word groups, for a field that lexicon.txt doesn't cover.
+
+noun: leukocyte = white blood cell, platelet, erythrocyte
+attribute: round, oval
+cell > leukocyte, platelet
+everywhere: erythrocyte
+"""
+
+import dataclasses
+import os
+import re
+
+from etils import epath
+
+from input_pipeline.errors import InputError
+from input_pipeline.records import AttributeType
+from input_pipeline.text import split_words
+
+_TYPES = {
+    "noun": AttributeType.HEAD_NOUN,
+    "color": AttributeType.COLOR,
+    "colour": AttributeType.COLOR,
+    "size": AttributeType.SIZE,
+    "attribute": AttributeType.GENERIC,
+}
+_MAX_BYTES = 1_000_000
+MAX_NAME_WORDS = 5
+_LINE = re.compile(r"([^:>]*)([:>])([^:>]*)")
+
+Synonyms = tuple[str, ...]  # The first names the concept. `_` joins the words of a compound.
+
+
+@dataclasses.dataclass
+class WordGroups:
+    """What a file says."""
+
+    groups: list[tuple[AttributeType, list[Synonyms]]] = dataclasses.field(default_factory=list)
+    general: dict[Synonyms, list[str]] = dataclasses.field(default_factory=dict)  # With its kinds.
+    everywhere: list[str] = dataclasses.field(default_factory=list)  # With a row or without.
+
+
+def read_word_groups(path: str | os.PathLike[str]) -> WordGroups:
+    """Checks the whole file, and names the line of any fault."""
+    found = WordGroups()
+    lines: dict[str, int] = {}  # Where each word is defined.
+    mentions: list[tuple[str, list[Synonyms], list[str]]] = []
+    for number, line in enumerate(_read_text(epath.Path(path).expanduser()).splitlines(), 1):
+        origin, text = f"{path}, line {number}", line.partition("#")[0]
+        if not split_words(text):
+            continue
+        match = _LINE.fullmatch(text)
+        key = " ".join(split_words(match[1])) if match else ""
+        if not (match and key and (match[2] == ">" or key in (*_TYPES, "everywhere"))):
+            raise InputError(
+                f"{origin}: can't read {text.strip()[:60]!r}; expected noun, color, size, "
+                "attribute or everywhere, then a colon and words, or 'general noun > its, kinds'."
+            )
+        concepts = list(filter(None, (_synonyms(x, origin) for x in re.split("[,;\t]", match[3]))))
+        if not concepts:
+            raise InputError(f"{origin}: no words follow {key!r}.")
+        if match[2] == ">":
+            defined = [_synonyms(match[1], origin)]
+            mentions.append((origin, concepts, found.general.setdefault(defined[0], [])))
+        elif key == "everywhere":
+            defined = []
+            mentions.append((origin, concepts, found.everywhere))
+        else:
+            defined = concepts
+            found.groups.append((_TYPES[key], concepts))
+        for word in (word for synonyms in defined for word in synonyms):
+            if word in lines:
+                raise InputError(
+                    f"{origin}: {word.replace('_', ' ')!r} is already on line {lines[word]}; "
+                    "a word can have only one meaning."
+                )
+            lines[word] = number
+    if not found.groups:
+        raise InputError(f"{path} has no word group, such as 'noun: bolt, nut = hex nut'.")
+
+    groups = (group for type_, group in found.groups if type_ == AttributeType.HEAD_NOUN)
+    nouns = {word: synonyms[0] for group in groups for synonyms in group for word in synonyms}
+    for origin, concepts, members in mentions:
+        for word in (word for synonyms in concepts for word in synonyms):
+            if word not in nouns:
+                raise InputError(f"{origin}: {word.replace('_', ' ')!r} is on no 'noun:' line.")
+            members.append(nouns[word])
+    return found
+
+
+def _read_text(path: epath.Path) -> str:
+    if not path.exists() or path.is_dir():
+        raise InputError(f"--words is {path}, which is not a file.")
+    if path.stat().length > _MAX_BYTES:
+        raise InputError(f"{path} is past the limit of {_MAX_BYTES:,} bytes for word groups.")
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it with that encoding.") from error
+
+
+def _synonyms(text: str, origin: str) -> Synonyms:
+    names = list(filter(None, map(split_words, text.split("="))))
+    if any(len(name) > MAX_NAME_WORDS for name in names):
+        raise InputError(
+            f"{origin}: {text.strip()[:60]!r} is a name of more than {MAX_NAME_WORDS} words; "
+            "put commas between names."
+        )
+    return tuple(map("_".join, names))
