@@ -47,11 +47,11 @@ class Proposer:
 
     def _build_pool(self, old: Entry) -> list[tuple[list[Entry], list[float]]]:
         """Each rival concept's words, with their cumulative weights."""
-        groups = _PEOPLE if old.group.name in _PEOPLE else {old.group.name}
+        kinds = _PEOPLE if old.group.kind in _PEOPLE else {old.group.kind}
         concepts = collections.defaultdict(list)
         for new in lexicon.entries():
             if (
-                new.group.name in groups
+                new.group.kind in kinds
                 and _same_form(old, new)
                 and _are_rivals(old, new)
                 and (
@@ -122,7 +122,7 @@ def _is_editable(expression: Expression, attribute: Attribute) -> bool:
     before, after = _neighbors(expression, attribute)
     if (entry.concept, after) == ("baby", "one"):
         return False
-    if entry.group.name == "tableware" and before == "of":  # "Glass of wine".
+    if entry.group.kind == "tableware" and before == "of":  # "Glass of wine".
         return False
     if entry.group.name in ("posture", "action"):  # Not "walking a dog" or "sitting up".
         head = expression.head

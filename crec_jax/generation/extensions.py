@@ -31,7 +31,7 @@ _MIN_OFFSET, _MAX_DRIFT = 0.6, 1.0
 _NO_LANDMARKS = ("table", "bed", "tie", "handbag", "backpack", "baseball_glove", "skis")
 _SIZES = (("big", "small"), ("large", "little"), ("bigger", "smaller"))
 _MIN_AREA_RATIO = 1.8
-_SIZED_GROUPS = ("animal", "vehicle", "food", "furniture", "tableware", "device", "belonging")
+_SIZED_KINDS = ("animal", "vehicle", "food", "furniture", "tableware", "device", "belonging")
 
 
 def extend(expression: Expression, facts: PhotoFacts, rng: random.Random) -> Iterator[Expression]:
@@ -90,7 +90,7 @@ def _sized(expression: Expression, facts: PhotoFacts) -> Iterator[Expression]:
     assert target.box and head and head.entry
     peers = [o for o in facts.peers(target) if o.weight > 0.5]
     others = [o.box for o in peers if o.box]
-    if head.entry.group.name not in _SIZED_GROUPS or head.entry.form != "plain" or head.in_compound:
+    if head.entry.group.kind not in _SIZED_KINDS or head.entry.form != "plain" or head.in_compound:
         return
     if not others or len(others) < len(peers) or "_" in head.entry.word:
         return

@@ -48,6 +48,7 @@ class Group:
     name: str
     type: AttributeType  # HEAD_NOUN for every noun, wherever it stands.
     slip: float  # Scales the prior of an object that was given another word of the group.
+    kind: str = dataclasses.field(compare=False)  # Of look-alikes; mostly the same as `name`.
     is_own: bool = False  # Whether it comes from the user's file.
 
 
@@ -179,7 +180,8 @@ def _read() -> _Tables:
     members = collections.defaultdict(list)
     for first, *words in lines:
         if first.startswith("["):
-            group = Group(first[1:], AttributeType[words[0]], float(words[1].rstrip("]")))
+            name, _, kind = first[1:].partition(".")
+            group = Group(name, AttributeType[words[0]], float(words[1].rstrip("]")), kind or name)
         elif first not in "~>":
             members["@" + group.name].append(words[0])
             synonyms = list(itertools.takewhile("|".__ne__, words))
@@ -209,7 +211,7 @@ def _merge(tables: _Tables, own: WordGroups) -> _Tables:
     found, overlaps = dict(tables.entries), dict(tables.overlaps)
     general = [(AttributeType.HEAD_NOUN, [synonyms]) for synonyms in own.general]
     for number, (type_, concepts) in enumerate(own.groups + general):
-        group = Group(f"own {number}", type_, _OWN_SLIP, is_own=True)
+        group = Group(f"own {number}", type_, _OWN_SLIP, f"own {number}", is_own=True)
         prior = min(1 / len(concepts), _MAX_OWN_PRIOR)
         for synonyms in concepts:
             overlaps[synonyms[0]] = frozenset(synonyms[:1])

@@ -111,10 +111,10 @@ class RiskModel:
         if new.concept in self._annotated:
             return 0.0
         # Nothing lists such things, so the risk is high among their kind: bread near a cake.
-        kin = {entry.group for c in facts.categories if (entry := lexicon.lookup(c))}
+        kin = {entry.group.kind for c in facts.categories if (entry := lexicon.lookup(c))}
         is_rare = new.group.name in ("animal", "vehicle")
         return new.prior * (
-            0.3 if is_rare or new.group not in kin else 0.6 if new.prior < 0.4 else 1
+            0.3 if is_rare or new.group.kind not in kin else 0.6 if new.prior < 0.4 else 1
         )
 
     def _risk_of_person(self, new: Entry) -> float:
