@@ -1,8 +1,8 @@
-"""Runs the workloads, and sets them against the authors' release."""
+"""Runs the workloads, and estimates their speed-up on the authors' release."""
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -25,7 +25,12 @@ QUERIES_PER_PHOTO = {"single_query": 1, "evaluate": 7, "train": 8}
 FEWER_QUERIES = (2, 1)
 
 
-def run_benchmark(config: ConfigDict, parts: Collection[str], repeats: int) -> Report:
+def run_benchmark(
+    config: ConfigDict,
+    parts: Collection[str],
+    repeats: int,
+    queries_per_photo: Mapping[str, int] = QUERIES_PER_PHOTO,
+) -> Report:
     """The headline workloads go first, lightest first, since a peak of memory can't be reset."""
     report: Report = {
         "device": jax.local_devices()[0].device_kind,
@@ -35,15 +40,16 @@ def run_benchmark(config: ConfigDict, parts: Collection[str], repeats: int) -> R
         "dtype": compute_dtype(config.dtype).name,
         "batch_size": config.train.batch_size,
         "baseline": RELEASE_PRODUCTS if _is_comparable(config) else None,
+        "speedup_is_estimate": True,  # The release isn't run here.
     }
-    cases = [(name, count) for name, count in QUERIES_PER_PHOTO.items() if name in parts]
+    cases = [(name, count) for name, count in queries_per_photo.items() if name in parts]
     if "fewer_queries" in parts:
         cases += [(name, count) for name in ("evaluate", "train") for count in FEWER_QUERIES]
     rows = report["workloads"] = _measure(config, cases, repeats, report["baseline"] or {})
     report["speedup"] = {
         row["work"]: row["speedup"]
         for row in rows
-        if row["queries_per_photo"] == QUERIES_PER_PHOTO[row["work"]]
+        if row["queries_per_photo"] == queries_per_photo[row["work"]]
     }
     if "pipeline" in parts:
         logger.info("Timing the input pipeline.")
@@ -131,7 +137,7 @@ def tables(report: Report) -> list[Table]:
         for name, seconds in photos["seconds"].items()
     ]
     machine = "{devices} x {device}, {cores} cores, {dtype}".format(**report)
-    header = ["Work", "Queries/s", "Speed-up", "GFLOP/query", "Product GFLOP/s", "Share of it"]
+    header = ["Work", "Queries/s", "Est. speed-up", "GFLOP/query", "Product GFLOP/s", "Share of it"]
     found = [
         Table(machine, [*header, "Compile s", "Peak GB"], models),
         Table("Input pipeline", ["Workers", "Photos/s", "MB", "MB at 10x the steps"], pipeline),

@@ -1,6 +1,5 @@
-"""Timing a function against a matrix product, and counting its arithmetic."""
+"""Timing a function against a matrix product."""
 
-import math
 import resource
 import statistics
 import sys
@@ -9,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 
 PRODUCT_SIDE = 2048
@@ -73,21 +71,3 @@ def peak_bytes() -> int:
         return device["peak_bytes_in_use"]
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def count_flops(jaxpr: Any) -> int:
-    """The multiplications and additions of one device's matrix products and convolutions."""
-    total = 0
-    for step in jaxpr.eqns:
-        if step.primitive.name == "dot_general":
-            (contracted, _), _ = step.params["dimension_numbers"]
-            depth = math.prod(step.invars[0].aval.shape[axis] for axis in contracted)
-            total += 2 * depth * step.outvars[0].aval.size
-        elif step.primitive.name == "conv_general_dilated":
-            kernel, outputs = step.invars[1].aval, step.params["dimension_numbers"].rhs_spec[0]
-            depth = kernel.size // kernel.shape[outputs]
-            holes = math.prod(step.params["lhs_dilation"])
-            total += 2 * depth * step.outvars[0].aval.size // holes
-        inner = sum(map(count_flops, jax.extend.core.jaxprs_in_params(step.params)))
-        total += inner * (step.params["length"] if step.primitive.name == "scan" else 1)
-    return total

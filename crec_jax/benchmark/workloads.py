@@ -11,15 +11,14 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from crec_jax.benchmark import samples
-from crec_jax.benchmark.timing import count_flops
+from crec_jax.benchmark.counting import count_flops
 from crec_jax.families.crec import CRecFamily
 from crec_jax.inference.runner import Runner
-from crec_jax.training.packing import pack_state
 from crec_jax.training.plan import batch_layout
-from crec_jax.training.state import initial_state, initial_weights
+from crec_jax.training.state import first_state, initial_weights, replicate
 from crec_jax.training.step import make_train_step
 from input_pipeline import loader
-from input_pipeline.records import by_photo
+from input_pipeline.records import Record, by_photo
 from input_pipeline.stages import plan_stages
 from input_pipeline.vocabulary import Vocabulary
 
@@ -43,10 +42,12 @@ def random_family(config: ConfigDict) -> CRecFamily:
     return CRecFamily(config, Vocabulary(samples.WORDS), width)
 
 
-def training_batches(family: CRecFamily, layout: loader.Layout, queries: int) -> Any:
+def training_batches(
+    family: Any, layout: loader.Layout, queries: int, records: list[Record] | None = None
+) -> Any:
     """The second stage's batches, which cost the most: every loss is on."""
     data = family.config.data
-    records = samples.random_records(_TRAINING_PHOTOS, -(-queries // 2), data.max_words)
+    records = records or samples.random_records(_TRAINING_PHOTOS, -(-queries // 2), data.max_words)
     stage = plan_stages(records, queries, True)[1]
     return loader.TrainingBatches(stage, family.featurizer, layout, data.negatives, 0)
 
@@ -75,8 +76,8 @@ class Workloads:
         config = ConfigDict(self._config.to_dict())
         config.train.queries_per_photo = queries
         batches = training_batches(self._family, batch_layout(config), queries)
-        first = initial_state(self._family, self._weights)
-        step, state = make_train_step(self._family, config, first), pack_state(first)
+        step = make_train_step(self._family, config)
+        state = replicate(first_state(config, self._weights, self._family.frozen))
         stage_steps = np.array([0, 10_000], np.int32)
         flops = count_flops(jax.make_jaxpr(step)(state, batches(0), stage_steps).jaxpr)
         is_cpu = jax.default_backend() == "cpu"

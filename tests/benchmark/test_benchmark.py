@@ -5,8 +5,10 @@ import jax
 import numpy as np
 import pytest
 
+from crec_jax import devices
 from crec_jax.benchmark import run
-from crec_jax.benchmark.timing import Spread, Stopwatch, Timing, count_flops
+from crec_jax.benchmark.counting import count_collectives, count_flops
+from crec_jax.benchmark.timing import Spread, Stopwatch, Timing
 from crec_jax.benchmark.workloads import Work, random_family
 from crec_jax.config import load_config
 from crec_jax.main import main
@@ -23,9 +25,10 @@ def test_flops_are_counted_through_loops_and_gradients():
 def test_the_papers_backbone_costs_what_the_releases_does():
     model = random_family(load_config("configs/crec.py:refcoco")).model
     image = np.zeros((1, 416, 416, 3), np.float32)
-    jaxpr = jax.make_jaxpr(
-        lambda: model.init(jax.random.key(0), method=lambda m: m.backbone(image, False))
-    )()
+    with devices.assuming(devices.Target("tpu")):  # A CPU's convolutions multiply less.
+        jaxpr = jax.make_jaxpr(
+            lambda: model.init(jax.random.key(0), method=lambda m: m.backbone(image, False))
+        )()
     assert count_flops(jaxpr.jaxpr) / 1e9 == pytest.approx(29.3, abs=0.05)
 
 
@@ -37,6 +40,17 @@ def test_a_convolutions_flops_are_those_that_xla_counts():
     xla = jax.jit(gradients).lower(*inputs).cost_analysis()["flops"]
     # XLA has dropped the forward pass, one of three convolutions of equal cost.
     assert count_flops(jax.make_jaxpr(gradients)(*inputs).jaxpr) == 3 * xla / 2
+
+
+def test_float32_products_and_chains_of_collectives_are_told_apart():
+    def step(x):
+        side_by_side = jax.lax.psum((x @ x, x.sum()), "devices")
+        narrow = side_by_side[0].astype("bfloat16")
+        return jax.jit(lambda y: jax.lax.psum(y @ y @ y, "devices"))(narrow), side_by_side[1]
+
+    jaxpr = jax.make_jaxpr(jax.pmap(step, "devices"))(np.ones((1, 3, 3), np.float32)).jaxpr
+    assert (count_flops(jaxpr), count_flops(jaxpr, "float32")) == (162, 54)
+    assert count_collectives(jaxpr) == (3, 2, 36 + 4 + 18)
 
 
 def test_the_figures_of_a_worked_example(monkeypatch):

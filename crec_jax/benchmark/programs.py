@@ -1,0 +1,118 @@
+"""A config's own training and evaluation steps, with the shapes of their arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from crec_jax import devices
+from crec_jax.benchmark import samples
+from crec_jax.benchmark.workloads import random_family, training_batches
+from crec_jax.diagnostics.suite import Pair, Side
+from crec_jax.families.lookup import family_class
+from crec_jax.families.protocol import Family
+from crec_jax.inference.runner import Runner
+from crec_jax.lvlm import adapter
+from crec_jax.lvlm.inputs import PairBatches
+from crec_jax.training.plan import batch_layout
+from crec_jax.training.state import first_state
+from crec_jax.training.step import make_adapter_step, make_train_step
+from crec_jax.weights import Weights, flatten
+from input_pipeline import loader
+from input_pipeline.records import Record
+
+_STAGE_STEPS = np.array([0, 10_000], np.int32)
+
+
+class Program(NamedTuple):
+    """A step, and the shapes of its three arguments."""
+
+    name: str
+    queries: int  # On one device.
+    step: Callable[[Any, Any, Any], Any]
+    changing: Any  # On every device, and donated.
+    fixed: Any  # On every device.
+    batch: Any  # Devices first.
+
+
+def programs_of(config: ConfigDict, on: Sequence[Any]) -> list[Program]:
+    """The steps for these devices. An LVLM's adapter has no evaluation step."""
+    layout = loader.Layout(batch_layout(config).photos // len(on))
+    if config.family == "lvlm":
+        return [_adapter_training(config, layout, on)]
+    queries = config.train.queries_per_photo
+    records = samples.random_records(1, -(-queries // 2), config.data.max_words)
+    family = _family(config, records)
+    batch = training_batches(family, layout, queries, records)(0)
+    weights, step = _weight_shapes(family, batch), make_train_step(family, config, devices=on)
+    training = Program(
+        "train",
+        layout.photos * queries,
+        lambda state, _, batch: step(state, batch, _STAGE_STEPS),
+        jax.eval_shape(lambda x: first_state(config, x, family.frozen), weights),
+        None,
+        _on_each(batch, on),
+    )
+    return [training, _evaluation(config, family, weights, records[0], on)]
+
+
+def _family(config: ConfigDict, records: list[Record]) -> Family:
+    """A family on frozen encoders runs them once, here, for the shapes of their features."""
+    if config.family == "grid":
+        return random_family(config)
+    family = family_class(config).create(config, records, None)
+    with devices.assuming(devices.Target("cpu")):
+        family.prepare([records[0].photo], [row.query for row in records], store=False)
+    return family
+
+
+def _weight_shapes(family: Family, batch: loader.Batch) -> Weights:
+    photo, query = jax.tree.map(lambda x: x[0, :1], (batch.photo, batch.query))
+
+    def run(model: Any) -> None:
+        model.answer(model.encode_photos(photo, False), query, False)
+        model.embed_queries(query, False)
+
+    return jax.eval_shape(lambda: flatten(family.model.init(jax.random.key(0), method=run)))
+
+
+def _evaluation(
+    config: ConfigDict, family: Family, weights: Weights, record: Record, on: Sequence[Any]
+) -> Program:
+    """Encodes a batch of photos, and answers one round of queries about them."""
+    sizes = config.eval.photos_per_device, config.eval.queries_per_device
+    runner = Runner(family, *sizes, on)
+    like = loader.photo_batch([(record.photo, [record.query])], family.featurizer, 1, *sizes)
+
+    def step(_: None, weights: Weights, inputs: Any) -> Any:
+        query, index = jax.tree.map(lambda x: x[None], inputs[1:])
+        batch = like._replace(photo=inputs[0], query=query, photo_index=index)
+        return runner.launch(weights, batch)
+
+    one_round = jax.tree.map(lambda x: x[0], (like.query, like.photo_index))
+    return Program(
+        "evaluate", sizes[1], step, None, weights, _on_each((like.photo, *one_round), on)
+    )
+
+
+def _adapter_training(config: ConfigDict, layout: loader.Layout, on: Sequence[Any]) -> Program:
+    lvlm, photo = adapter.load_base(config), samples.random_records(1, 1, 1)[0].photo
+    asked = (Side(photo, f"Is the bus on the left {color}?", "no") for color in ("red", "blue"))
+    pair = Pair("example", "attribute", "prompt", (next(asked), next(asked)))
+    batch = PairBatches(lvlm, config.lvlm.layer, [pair], layout, 0)(0)
+    step, frozen = make_adapter_step(lvlm, config, devices=on)
+    return Program(
+        "train",
+        2 * layout.photos,
+        lambda state, frozen, batch: step(frozen, state, batch, _STAGE_STEPS),
+        jax.eval_shape(lambda x: first_state(config, x), adapter.random_weights(config, batch)),
+        jax.eval_shape(lambda x: x, frozen),
+        _on_each(batch, on),
+    )
+
+
+def _on_each(batch: Any, on: Sequence[Any]) -> Any:
+    """From one device's batch to the shapes of all devices'."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(on), *x.shape[1:]), x.dtype), batch)
