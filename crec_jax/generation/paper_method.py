@@ -86,7 +86,7 @@ def generate(
     outcomes = []
     splits = {expression.record.split for expression in expressions}
     rngs = {split: random.Random(f"{settings.seed} {split}") for split in splits}
-    for record, attributes in expressions:
+    for record, attributes, *_ in expressions:
         rng, edits, spares = rngs[record.split], [], []
         for attribute in attributes:
             # Punctuation and "##s" vanish from a query when it is read, so they can't be drawn.
