@@ -1,0 +1,180 @@
+"""Checks that this machine trains, resumes and rounds as it should. It downloads nothing."""
+
+import contextlib
+import importlib.metadata
+import json
+import logging
+import os
+import pathlib
+import shutil
+import tempfile
+import time
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from crec_jax import devices
+from crec_jax.benchmark import run as benchmark
+from crec_jax.config import load_packaged
+from crec_jax.data import read_records
+from crec_jax.inference.runner import Runner
+from crec_jax.inference.workdir import TrainedModel, Workdir
+from crec_jax.reporting.table import Table
+from crec_jax.training.loop import train_and_evaluate
+from input_pipeline.records import by_photo
+
+logger = logging.getLogger(__name__)
+
+Check = dict[str, Any]  # `passed`, `summary`, and the figures behind it.
+
+_DEVICE_FILES = pathlib.Path("/dev")
+_RESUMED_STEPS = 20
+# A GPU adds in no fixed order, so two runs drift apart. Another batch's loss differs by far more.
+_LOSS_TOLERANCE = 0.02
+_LEAST_AGREEMENT = 0.95
+
+
+class Trial(NamedTuple):
+    """A run on the built-in scenes, and what it must reach on unseen ones."""
+
+    changes: dict[str, Any]  # To the default config.
+    least: dict[str, float]
+
+
+FULL = Trial({}, {"acc_box": 80, "acc_cls": 70})
+# Mostly the first stage: too short to learn to reject, but not to find.
+SHORT = Trial(
+    {"scenes.train": 3000, "scenes.val": 60, "train.num_steps": 600, "train.epochs": (5.0, 1.0)},
+    {"acc_box": 45},
+)
+
+
+def run_selftest() -> benchmark.Report:
+    """On an accelerator, the default run and the paper's model; on a CPU, less of both."""
+    is_cpu = devices.target().platform == "cpu"
+    trial = SHORT if is_cpu else FULL
+    config, checks, start = _training_config(trial), {}, time.perf_counter()
+    checks["installation"] = check_installation()
+    logger.info("Timing the model.")  # First, while the peak of memory is its own.
+    speed = benchmark.run_benchmark(
+        _benchmark_config(is_cpu), ["evaluate", "train"], 3, {"evaluate": 7, "train": 2}
+    )
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(None):
+        workdir = pathlib.Path(scratch, "run")
+        checks["learning"] = check_learning(config, workdir, trial.least)
+        checks["bfloat16"] = check_bfloat16(workdir)
+        checks["resume"] = check_resume(config, workdir)
+    passed = all(check["passed"] for check in checks.values())
+    return {"passed": passed, "checks": checks, "seconds": time.perf_counter() - start} | speed
+
+
+def tables(report: benchmark.Report) -> list[Table]:
+    """The report, for the terminal."""
+    rows = [
+        [name, check["summary"], "passed" if check["passed"] else "FAILED"]
+        for name, check in report["checks"].items()
+    ]
+    title = f"Checks, in {report['seconds'] / 60:.1f} minutes"
+    return [*benchmark.tables(report), Table(title, ["Check", "Found", "Result"], rows)]
+
+
+def check_installation() -> Check:
+    """JAX falls back on the CPU, and loads another CUDA's files, without an error."""
+    names = {package.name for package in importlib.metadata.distributions()}
+    platform = devices.target().platform
+    if platform == "cpu" and any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        fault = "an NVIDIA GPU that JAX doesn't use: run launch/setup.sh cuda"
+    elif platform == "gpu" and {"nvidia-cudnn-cu12", "nvidia-cudnn-cu13"} <= names:
+        fault = "CUDA 12 and 13, which share files: run launch/setup.sh cuda in a new .venv"
+    else:
+        fault = None
+    return {"passed": not fault, "summary": fault or f"JAX {jax.__version__} on the {platform}"}
+
+
+def check_learning(config: ConfigDict, workdir: pathlib.Path, least: dict[str, float]) -> Check:
+    """Trains from scratch, in the dtype that a user's run would take."""
+    scores = train_and_evaluate(config, workdir)["val"]
+    found = {name: scores[name] for name in least}
+    return {
+        "passed": all(found[name] >= bound for name, bound in least.items()),
+        "summary": ", ".join(f"{name} {found[name]:.1f} (needs {x})" for name, x in least.items()),
+        **found,
+    }
+
+
+def check_bfloat16(workdir: pathlib.Path) -> Check:
+    """Compares the trained model's answers on unseen scenes with those in true float32."""
+    with jax.default_matmul_precision("highest"):
+        boxes, logits, is_true = _answers(workdir, "float32")
+    rounded_boxes, rounded_logits, _ = _answers(workdir, "bfloat16")
+    sides = np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+    shares = {
+        "same_verdict": float(np.mean(logits * rounded_logits > 0)),
+        "same_box": float((abs(rounded_boxes - boxes) < 0.1 * sides).all(-1)[is_true].mean()),
+    }
+    summary = "{same_verdict:.1%} of verdicts and {same_box:.1%} of boxes as in float32"
+    return {
+        "passed": min(shares.values()) >= _LEAST_AGREEMENT,
+        "summary": summary.format(**shares) + ("" if devices.has_bfloat16() else ", emulated"),
+        "queries": len(logits),
+        **shares,
+    }
+
+
+def check_resume(config: ConfigDict, workdir: pathlib.Path) -> Check:
+    """Takes the last checkpoint away, and trains its steps again."""
+    directory, total = Workdir(workdir), config.train.num_steps
+    first = _losses(workdir, config.train.checkpoint_every)
+    shutil.rmtree(directory.checkpoints / str(total))
+    shutil.rmtree(directory.best)
+    (workdir / "metrics.jsonl").unlink()
+    train_and_evaluate(config, workdir)
+    again = _losses(workdir, 0)
+    if again.keys() != first.keys():
+        return {"passed": False, "summary": f"it logged steps {[*again]}, not {[*first]}"}
+    difference = max(abs(again[step] / loss - 1) for step, loss in first.items())
+    return {
+        "passed": difference <= _LOSS_TOLERANCE,
+        "summary": f"{len(first)} losses within a relative {difference:.1g} of the first run's",
+        "difference": difference,
+    }
+
+
+def _training_config(trial: Trial) -> ConfigDict:
+    config = load_packaged("")
+    config.update_from_flattened_dict(trial.changes)
+    train, unit = config.train, config.train.queries_per_photo * jax.local_device_count()
+    train.batch_size = -(-train.batch_size // unit) * unit
+    train.update(checkpoint_every=train.num_steps - _RESUMED_STEPS, log_every=5)
+    return config
+
+
+def _benchmark_config(is_cpu: bool) -> ConfigDict:
+    """The batch fills a large card, and still fits a T4."""
+    config = load_packaged("" if is_cpu else "refcoco")
+    config.train.batch_size = (16 if is_cpu else 64) * jax.local_device_count()
+    config.data.workers = min(os.cpu_count() or 1, 16)
+    if not is_cpu:
+        config.eval.update(photos_per_device=16, queries_per_device=112)
+    return config
+
+
+def _answers(workdir: pathlib.Path, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Boxes, logits, and which queries are true."""
+    model = TrainedModel.load(workdir, {"dtype": dtype})
+    groups, sizes = by_photo(read_records(model.config, ["val"])), model.config.eval
+    runner = Runner(model.family, sizes.photos_per_device, sizes.queries_per_device)
+    requests = [(photo, [row.query for row in rows]) for photo, rows in groups.items()]
+    batches = list(runner.run(runner.place(model.weights), requests))
+    return (
+        np.concatenate([batch.box for batch in batches]),
+        np.concatenate([batch.logit for batch in batches]),
+        np.array([not row.is_counterfactual for rows in groups.values() for row in rows]),
+    )
+
+
+def _losses(workdir: pathlib.Path, after: int) -> dict[int, float]:
+    rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return {row["step"]: row["loss"] for row in rows if row["step"] > after}
