@@ -15,7 +15,7 @@ from input_pipeline.boxes import Box, Size
 from input_pipeline.errors import InputError, brief
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Photo, Record
-from input_pipeline.sources import files, scenes
+from input_pipeline.sources import files, review, scenes
 from input_pipeline.sources.fields import Fields
 from input_pipeline.sources.photos import NamedPhoto, PhotoFinder
 
@@ -82,7 +82,9 @@ def read_suite(
     photos = PhotoFinder(file, images)
     pairs: dict[str, Pair] = {}
     sizes: dict[Photo, Size] = {}
+    placed, says_pixels = [], False
     for row in files.json_lines(file):
+        says_pixels |= "units" in row and _one_of(row, "units", ("pixels",)) == "pixels"
         pair = _pair(row, photos, f"pair-{len(pairs) + 1}")
         if pairs.setdefault(pair.id, pair) is not pair:
             raise InputError(
@@ -93,8 +95,12 @@ def read_suite(
                 sizes[side.photo] = _size(side.photo, row.origin)
             for box in filter(None, (side.box, *side.region)):
                 boxes.clip_to_photo(box, sizes[side.photo], row.origin)
+                placed.append((box, side.photo))
     if not pairs:
         raise InputError(f"{file} holds no pairs; make some with the `pairs` command.")
+    if not says_pixels:
+        remedy = 'Convert them to pixels. If they are pixels, add "units": "pixels" to a line.'
+        review.check_not_percent(placed, str(file), remedy)
     return list(pairs.values())
 
 

@@ -19,7 +19,7 @@ from crec_jax.inference.result import Result
 from input_pipeline import boxes, fetch
 from input_pipeline.errors import InputError, brief, some_of
 from input_pipeline.records import Photo, Record, by_photo
-from input_pipeline.sources import columns, read_annotations, tables
+from input_pipeline.sources import columns, read_annotations, review, tables
 from input_pipeline.sources.fields import Fields
 from input_pipeline.sources.photos import NamedPhoto, PhotoFinder
 from input_pipeline.sources.splits import split_name
@@ -275,11 +275,13 @@ def _caveats(split: Answered) -> Iterator[str]:
             f"{closed:,} of the {len(photos):,} photos can't be opened, so they are left out of "
             "the sizes and the examples. --images names their folder."
         )
-    is_stray = [
-        _is_stray(box, split.sizes.get(row.photo))
-        for row, result in rows
-        for box in (result.boxes if result else ())
-    ]
+    placed = [(box, row.photo) for row, result in rows if result for box in result.boxes]
+    if review.like_percent(placed):
+        yield (
+            "Every box given ends within 100 of the corner of a larger photo, so they look like "
+            "percent. They were scored as pixels."
+        )
+    is_stray = [_is_stray(box, split.sizes.get(photo)) for box, photo in placed]
     if sum(is_stray) > _MANY_STRAY * len(is_stray):
         yield (
             f"{sum(is_stray):,} of the {len(is_stray):,} boxes given have no area, or lie well "

@@ -3,11 +3,11 @@
 import collections
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from input_pipeline import boxes
 from input_pipeline.errors import InputError, brief
-from input_pipeline.records import Record
+from input_pipeline.records import Photo, Record
 
 logger = logging.getLogger(__name__)
 
@@ -21,25 +21,42 @@ def check_boxes(records: Sequence[Record], may_be_percent: bool) -> None:
     for record in records:
         for box in record.boxes:
             boxes.check_box(box, record.origin)
-    if not may_be_percent or any(max(b) > _PERCENT_LIMIT for r in records for b in r.boxes):
-        return
-    found = {box: record for record in records for box in record.boxes}
-    if len(found) < 2 or min(max(box[axis] for box in found) for axis in (2, 3)) < _PERCENT_REACH:
-        return
-    photos = list(dict.fromkeys(record.photo for record in found.values()))[:_SURE_BOXES]
-    try:
-        if min(min(photo.size()) for photo in photos) < _ROOMY_SIDE:
-            return
-    except InputError:  # A missing photo is named when it is needed.
+    if may_be_percent:
+        check_not_percent(
+            ((box, record.photo) for record in records for box in record.boxes),
+            next((record.origin for record in records if record.box), ""),
+            "Convert them to pixels or, for a table, give --columns units=percent. If they are "
+            "pixels, give --columns units=pixels.",
+        )
+
+
+def check_not_percent(placed: Iterable[tuple[boxes.Box, Photo]], origin: str, remedy: str) -> None:
+    """Refuses a file's boxes if they look like percent, or warns if they are too few to tell."""
+    if not (found := like_percent(placed)):
         return
     message = (
-        f"{next(iter(found.values())).origin}: every box of this file ends within 100 of the "
-        "corner of a larger photo, so they look like percent. Convert them to pixels or, for a "
-        "table, give --columns units=percent. If they are pixels, give --columns units=pixels."
+        f"{origin}: every box of this file ends within 100 of the corner of a larger photo, so "
+        f"they look like percent. {remedy}"
     )
-    if len(found) >= _SURE_BOXES and len(photos) > 1:
+    if len(found) >= _SURE_BOXES and len(set(found.values())) > 1:
         raise InputError(message)
     logger.warning("%s", message)
+
+
+def like_percent(placed: Iterable[tuple[boxes.Box, Photo]]) -> dict[boxes.Box, Photo]:
+    """The different boxes with their photos, if together they look like percent; else none."""
+    found = {}
+    for box, photo in placed:
+        if max(box) > _PERCENT_LIMIT:
+            return {}
+        found[box] = photo
+    if len(found) < 2 or min(max(box[axis] for box in found) for axis in (2, 3)) < _PERCENT_REACH:
+        return {}
+    photos = list(dict.fromkeys(found.values()))[:_SURE_BOXES]
+    try:
+        return found if min(min(photo.size()) for photo in photos) >= _ROOMY_SIDE else {}
+    except InputError:  # A missing photo is named when it is needed.
+        return {}
 
 
 def without_repeats(records: list[Record]) -> list[Record]:

@@ -54,6 +54,21 @@ def test_a_line_needs_only_a_factor_and_two_sides(read):
     assert pair.sides[0].categories is None
 
 
+def test_percent_is_not_taken_for_pixels(read, tmp_path):
+    lines = []
+    for number, name in enumerate(["b.png", "c.png"] * 2):
+        Image.new("RGB", (320, 240)).save(tmp_path / name)
+        lines.append(line(name, name))
+        lines[-1]["sides"][0] |= {"phrase": "cat", "box": [number, 20, 60 + number, 90]}
+    with pytest.raises(InputError, match=r"suite\.jsonl: .* look like percent"):
+        read(*lines)
+    assert read(lines[0] | {"units": "pixels"}, *lines[1:])[3].sides[0].box == (3, 20, 63, 90)
+    with pytest.raises(InputError, match="units is 'percent'; expected one of pixels"):
+        read(lines[0] | {"units": "percent"})
+    lines[0]["sides"][1]["region"] = [[0, 0, 200, 90]]
+    assert len(read(*lines)) == 4
+
+
 def test_every_field_and_kind_of_image_of_version_1_survives_writing(read, tmp_path):
     images = [
         {"coco_id": 7},

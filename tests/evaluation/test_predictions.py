@@ -71,6 +71,16 @@ def test_rows_may_hold_arrays_and_paths(truth):
     assert figures(iter(rows), truth) == pytest.approx(EXPECTED)
 
 
+@pytest.mark.parametrize(("side", "is_suspect"), [(100, False), (400, True)])
+def test_boxes_that_look_like_percent_are_pointed_out(truth, side, is_suspect):
+    for name, _, _ in TRUTH:
+        Image.new("RGB", (side, side)).save(truth.parent / name)
+    rows = [json.loads(line) for line in truth.read_text().splitlines()]
+    rows = [x | {"boxes_xyxy": (np.array(x["boxes_xyxy"]) * side / 100).tolist()} for x in rows]
+    warnings = evaluate_predictions(ANSWERS, write(truth, rows))["val"]["warnings"]
+    assert any("look like percent" in warning for warning in warnings) == is_suspect
+
+
 def test_a_spreadsheet_with_decimal_commas(truth):
     (table := truth.with_name("a.csv")).write_text(
         "\ufeffMy model\r\nImage;Query;X1;Y1;X2;Y2;Probability\r\n"
