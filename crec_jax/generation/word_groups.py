@@ -12,8 +12,9 @@ import re
 
 from etils import epath
 
-from input_pipeline.errors import InputError
+from input_pipeline.errors import InputError, brief
 from input_pipeline.records import AttributeType
+from input_pipeline.sources import files
 from input_pipeline.text import split_words
 
 _TYPES = {
@@ -44,7 +45,8 @@ def read_word_groups(path: str | os.PathLike[str]) -> WordGroups:
     found = WordGroups()
     lines: dict[str, int] = {}  # Where each word is defined.
     mentions: list[tuple[str, list[Synonyms], list[str]]] = []
-    for number, line in enumerate(_read_text(epath.Path(path).expanduser()).splitlines(), 1):
+    content = files.read_text(epath.Path(path).expanduser(), _MAX_BYTES)
+    for number, line in enumerate(content.splitlines(), 1):
         origin, text = f"{path}, line {number}", line.partition("#")[0]
         if not split_words(text):
             continue
@@ -52,7 +54,7 @@ def read_word_groups(path: str | os.PathLike[str]) -> WordGroups:
         key = " ".join(split_words(match[1])) if match else ""
         if not (match and key and (match[2] == ">" or key in (*_TYPES, "everywhere"))):
             raise InputError(
-                f"{origin}: can't read {text.strip()[:60]!r}; expected noun, color, size, "
+                f"{origin}: can't read {brief(text.strip())}; expected noun, color, size, "
                 "attribute or everywhere, then a colon and words, or 'general noun > its, kinds'."
             )
         concepts = list(filter(None, (_synonyms(x, origin) for x in re.split("[,;\t]", match[3]))))
@@ -87,22 +89,11 @@ def read_word_groups(path: str | os.PathLike[str]) -> WordGroups:
     return found
 
 
-def _read_text(path: epath.Path) -> str:
-    if not path.exists() or path.is_dir():
-        raise InputError(f"--words is {path}, which is not a file.")
-    if path.stat().length > _MAX_BYTES:
-        raise InputError(f"{path} is past the limit of {_MAX_BYTES:,} bytes for word groups.")
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it with that encoding.") from error
-
-
 def _synonyms(text: str, origin: str) -> Synonyms:
     names = list(filter(None, map(split_words, text.split("="))))
     if any(len(name) > MAX_NAME_WORDS for name in names):
         raise InputError(
-            f"{origin}: {text.strip()[:60]!r} is a name of more than {MAX_NAME_WORDS} words; "
+            f"{origin}: {brief(text.strip())} is a name of more than {MAX_NAME_WORDS} words; "
             "put commas between names."
         )
     return tuple(map("_".join, names))

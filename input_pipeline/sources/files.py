@@ -18,10 +18,10 @@ class SeveralValuesError(InputError):
     """A JSON file goes on after a first line that is a whole value."""
 
 
-def read_text(path: epath.Path) -> str:
+def read_text(path: epath.Path, limit: int | None = None) -> str:
     """The content of a UTF-8 file, with or without a byte-order mark."""
     try:
-        content = fetch.read_bytes(path, MAX_FILE_BYTES)
+        content = fetch.read_bytes(path, limit or MAX_FILE_BYTES)
         if (place := content.find(b"\0", 0, 4)) >= 0:  # UTF-16's ASCII is valid UTF-8.
             raise UnicodeDecodeError("utf-8", content, place, place + 1, "null byte")
         return content.decode("utf-8-sig")

@@ -164,7 +164,7 @@ def test_a_file_name_that_fits_two_photos_is_refused(tmp_path, generate, file_na
         (["--hard-positives=.5", "--method=paper"], "0 for paper"),
         (["--output=pairs.csv"], "ends in .json"),
         (["--extensions=2"], "--extensions is 2"),
-        (["--words=none.txt"], "none.txt, which is not a file"),
+        (["--words=none.txt"], "none.txt: No such file"),
         (["--veto", "--method=paper"], "leave out the veto"),
         (["--workdir="], "--workdir is empty"),
         (["--veto-threshold=0"], "--veto-threshold is 0"),

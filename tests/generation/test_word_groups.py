@@ -62,7 +62,7 @@ def test_files_as_people_type_them(read, text):
         ("noun: bolt\neverywhere: nut", "line 2: 'nut' is on no 'noun:' line"),
         ("noun: a b c d e f", "put commas between names"),
         (TEXT.encode("utf-16"), "not UTF-8"),
-        pytest.param("#" * 1_000_001, "past the limit", id="huge"),
+        pytest.param("#" * 1_000_001, "the limit is 1,000,000", id="huge"),
     ],
 )
 def test_faults_are_named(read, text, message):
