@@ -47,6 +47,7 @@ def read(references: Any, path: epath.Path, photos: PhotoFinder) -> Iterator[Rec
     instances_path = path.parent / "instances.json"
     if not instances_path.exists():
         raise InputError(f"{path} takes its boxes from {instances_path}, which is missing.")
+    logger.info("%s: recognised REFER, with the boxes of %s.", path, instances_path.name)
     instances = read_instances(instances_path)
     without_words = 0
     for index, values in enumerate(references):

@@ -1,5 +1,6 @@
 """The JSON of SimREC, `{split: [row]}`, and C-RefCOCO's extension of it to pairs."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,12 +14,15 @@ from input_pipeline.sources.photos import NamedPhoto, PhotoFinder
 from input_pipeline.sources.splits import split_name, split_order
 from input_pipeline.text import Words
 
+logger = logging.getLogger(__name__)
+
 _PAIR_FIELDS = frozenset({"query", "neg", "cf_id"})
 _ATTRIBUTE_IDS = range(min(AttributeType), max(AttributeType) + 1)
 
 
 def read(splits: dict[str, Any], path: epath.Path, photos: PhotoFinder) -> Iterator[Record]:
     """The records of a parsed file: one per sentence of a plain row, one per row of a pair."""
+    logger.info("%s: recognised SimREC or C-RefCOCO, whose bbox is x, y, width, height.", path)
     file = Fields(splits, str(path))
     for name in sorted(splits, key=split_order):
         split = split_name(name)
