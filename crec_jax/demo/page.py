@@ -20,8 +20,10 @@ MAX_QUERIES = 50
 _EXAMPLE_QUERIES = "smiling woman\nblack helmet\nyellow helmet\ndog on the left"
 _DAY = 24 * 3600
 
-# Fonts that Gradio serves itself, so that the page asks no other host for one.
-THEME = gr.themes.Default(font=[gr.themes.LocalFont("IBM Plex Sans"), "system-ui", "sans-serif"])
+# A font that Gradio serves itself, so that the page asks no other host for one. Its file for the
+# default bold weight, 600, lacks most Latin letters.
+_FONT = gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700))
+THEME = gr.themes.Default(font=[_FONT, "system-ui", "sans-serif"])
 CSS = """
 .gradio-container main { max-width: 1100px; }
 #verdicts table { width: 100%; border-collapse: collapse; border: none; }

@@ -12,7 +12,6 @@ from crec_jax.evaluation.compare import run_note
 from crec_jax.evaluation.metrics import Answered
 from crec_jax.evaluation.report import named_splits, publish
 from crec_jax.evaluation.run import answer_split, default_runner
-from crec_jax.inference.calibration import Calibration
 from crec_jax.inference.workdir import TrainedModel
 from input_pipeline.dataset import check_photos, portable_key
 from input_pipeline.errors import InputError, some_of
@@ -37,7 +36,7 @@ def study(
     if not is_writer:
         return
     about = f"The {config.preset or 'default'} preset at step {model.step:,}. Its probabilities "
-    if model.calibration == Calibration():
+    if (model.calibration.scale, model.calibration.shift) == (1, 0):
         about += "are not calibrated: no pairs were held out of its training."
     else:
         about += "were calibrated on photos held out of training."

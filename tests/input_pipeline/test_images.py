@@ -78,6 +78,20 @@ def test_heic_is_read_upright():
         images.decode(data[:-40], "cut off")
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_heic_is_turned_once_like_its_jpeg_twin(orientation):
+    """As a phone does, the writer states the turn both in HEIF's own boxes and in EXIF."""
+    stored = Image.new("RGB", (96, 64))
+    stored.paste("white", (0, 0, 32, 16))
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    heic, jpeg = (
+        encode(stored, kind, exif=exif.tobytes(), quality=95) for kind in ("HEIF", "JPEG")
+    )
+    assert images.upright_size(heic, "") == images.upright_size(jpeg, "")
+    assert np.abs(np.asarray(images.decode(heic, ""), int) - images.decode(jpeg, "")).mean() < 3
+
+
 def test_bytes_and_open_files(tmp_path):
     written, path = io.BytesIO(), tmp_path / "a.png"
     Image.fromarray(RGB).save(written, "PNG")
