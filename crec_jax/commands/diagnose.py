@@ -1,4 +1,4 @@
-"""Measures a model on minimal pairs: SEC, AFC, accuracy, CHAIR and POPE.
+"""Measures a model on minimal pairs: pair accuracy, SEC, AFC, CHAIR and POPE.
 
 Run the same command again to resume.
 """

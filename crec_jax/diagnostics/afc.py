@@ -38,6 +38,19 @@ def attribution_factor_coherence(
     return similarity(maps[0], region) - weight * similarity(maps[1], region)
 
 
+def join_sides(
+    maps: Float[np.ndarray, "2 2 S S"], are_right: Sequence[bool], is_mirrored: bool
+) -> Float[np.ndarray, "2 2 S S"]:
+    """What tells a pair's sides apart the right way round, as it lies over each side's photo.
+
+    One side's map alone has the sign of its answer: an object speaks for "yes", even for the wrong
+    colour, and so against "no". In the sum of a "yes" and a "no", that cancels and the edit's own
+    evidence is left. A wrong answer counts negatively, so the same answer twice cancels too.
+    """
+    signed = np.where(are_right, 1, -1)[:, None, None, None] * maps
+    return signed + (signed[::-1, ..., ::-1] if is_mirrored else signed[::-1])
+
+
 def _coverage(regions: ArrayLike, size: Size) -> tuple[np.ndarray, np.ndarray]:
     """How much of each row, then of each column, a region takes."""
     corners = np.reshape(regions, (-1, 4, 1)) / np.tile(size, 2)[:, None] * SIDE

@@ -61,11 +61,11 @@ def grid_regions(box: Sequence[float], rows: int, columns: int) -> Float[np.ndar
 
 
 def grad_cam(probe: Probe) -> Float[np.ndarray, "2 N"]:
-    """Selvaraju et al. 2017: each channel weighs as its mean gradient, then a ReLU."""
+    """Selvaraju et al. 2017: each channel weighs as its mean gradient. The ReLU is left out."""
     values = [layer.values for layer in probe.layers]
     gradients = probe.evaluate(values)[1]
     maps = [np.mean(gradient, 1) @ x.T for gradient, x in zip(gradients, values, strict=True)]
-    return np.maximum(np.concatenate(maps, -1), 0)
+    return np.concatenate(maps, -1)
 
 
 def integrated_gradients(

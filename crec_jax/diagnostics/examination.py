@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float
 
-from crec_jax.diagnostics import afc, attribution, failures, hallucination, sec
+from crec_jax.diagnostics import afc, attribution, edited, failures, hallucination, sec
 from crec_jax.diagnostics.subjects import Json, Subject, TextSubject
 from crec_jax.diagnostics.suite import FACTORS, Pair, Side
 from crec_jax.storage.cache import content_key
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 METHODS = {"ig": "Integrated gradients", "gradcam": "Grad-CAM"}
 _ANSWERS_PER_FILE = 8
-_JOURNAL_VERSION = 2  # Raise it when a stored answer or map would come out differently.
+_JOURNAL_VERSION = 3  # Raise it when a stored answer or map would come out differently.
 
 
 class Attribution(NamedTuple):
@@ -107,26 +107,31 @@ class Examination:
         return cases
 
     def attribute(self, cases: Sequence[Case], method: str) -> None:
-        """Adds maps to each reply that has a part for the factor, and a region to compare with."""
+        """Adds maps to each pair that has a region, and a part for the factor in both outputs."""
+        subject = self._subject
+        cases = [
+            case
+            for case in cases
+            if any(side.region for side in case.pair.sides)
+            and all(subject.target(case.pair, reply.output) for reply in case.replies)
+        ]
         jobs = [
-            (side, reply, target)
+            (side, reply, subject.target(case.pair, reply.output))
             for case in cases
             for side, reply in zip(case.pair.sides, case.replies, strict=True)
-            if side.region and (target := self._subject.target(case.pair, reply.output))
         ]
         keys = [(*self._key(side), reply.text, repr(target)) for side, reply, target in jobs]
         by_key = dict(zip(keys, jobs, strict=True))
 
         def compute(key: tuple) -> Json:
             side, reply, target = by_key[key]
-            probe = self._subject.probe(side, reply.output, target)
+            probe = subject.probe(side, reply.output, target)
             return probe and _attribute(probe, method, side)
 
         stored = self._map(lambda chunk: [compute(chunk[0])], keys, METHODS[method], 1)
-        for (side, reply, _), found in zip(jobs, stored, strict=True):
-            if found:
-                region = afc.region_map(side.region, side.photo.size())
-                reply.attributions[method] = Attribution(np.float32(found[0]), region, *found[1:])  # type: ignore[arg-type]
+        for case, *both in zip(cases, stored[::2], stored[1::2], strict=True):
+            if all(both):
+                self._add_maps(case, method, both)
         if jobs and not any(stored):
             logger.warning("This model gives no map over the photo, so it has no AFC.")
 
@@ -162,6 +167,25 @@ class Examination:
             for photo, caption, its in zip(photos, captions, polls, strict=True)
         ]
 
+    def _add_maps(self, case: Case, method: str, stored: Sequence[Json]) -> None:
+        pair, (first, second) = case.pair, case.pair.sides
+        maps = np.array([np.reshape(peaks, (2, 1, 1)) * shapes for shapes, peaks, *_ in stored])
+        regions = [afc.region_map(side.region, side.photo.size()) for side in pair.sides]
+        are_right = [
+            self._subject.has_factor_right(pair, side, reply.output)
+            for side, reply in zip(pair.sides, case.replies, strict=True)
+        ]
+        if not any(are_right) and not any(edit.is_factor for edit in case.edits):
+            maps *= 0  # The same wrong answer twice tells nothing apart.
+        # Maps over unrelated photos can't be added, unless the region is in the same place.
+        elif pair.photo == edited.unedited(second.photo) or np.allclose(*regions):
+            mirrors = sum(isinstance(side.photo, edited.Mirrored) for side in (first, second))
+            maps = afc.join_sides(maps, are_right, mirrors == 1)
+        maps = _scaled(maps.clip(0) if method == "gradcam" else maps)[0]
+        for reply, own, region, found in zip(case.replies, maps, regions, stored, strict=True):
+            if region.any():
+                reply.attributions[method] = Attribution(own.astype(np.float32), region, *found[2:])
+
     def _answers(self, subject: Subject, sides: Sequence[Side], stage: str) -> list[Json]:
         sides = list(map(subject.blinded, sides)) if self._is_blind else sides
         keys = [self._key(side) for side in sides]
@@ -189,17 +213,23 @@ def _fingerprint(photo: Photo) -> str:
 
 
 def _attribute(probe: attribution.Probe, method: str, side: Side) -> Json:
-    """The fields of an `Attribution` but its region. Each map's peak is 1."""
+    """A side's two maps with a peak of 1, their real peaks, and the checks of an `Attribution`."""
     if method == "gradcam":
         weights, checks = attribution.grad_cam(probe), []
     else:
         integral = attribution.integrated_gradients(probe)
         # The signs stay. Sizes alone are large wherever the photo is far from the baseline, and
         # would give even a model with random weights a high AFC.
-        weights, checks = integral.weights, [integral.error.tolist(), integral.points]
+        # An answer that is all factor has no second map, and so nothing to check.
+        errors = integral.error[[True, integral.weights[1].any()]]
+        weights, checks = integral.weights, [errors.tolist(), integral.points]
     if not np.isfinite(weights).all():
         logger.warning("The gradients on %s are not finite, so it gets no map.", side.photo.name)
         return None
-    maps = afc.paint(weights, probe.regions, side.photo.size())
-    maps /= np.maximum(np.abs(maps).max((1, 2), keepdims=True), 1e-30)
-    return [maps.round(4).tolist(), *checks]
+    maps, peaks = _scaled(afc.paint(weights, probe.regions, side.photo.size()))
+    return [maps.round(6).tolist(), peaks.tolist(), *checks]
+
+
+def _scaled(maps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    peaks = np.abs(maps).max((-2, -1), keepdims=True)
+    return maps / np.maximum(peaks, 1e-30), peaks

@@ -15,8 +15,8 @@ from crec_jax.reporting.table import Table
 ALL = "all"
 # Each figure's heading and decimals.
 _COLUMNS = {
-    "sec": ("SEC", 2),
     "pair_accuracy": ("Pair accuracy %", 1),
+    "sec": ("SEC", 2),
     "unchanged": ("Unchanged %", 1),
     "afc_ig": ("AFC, IG", 2),
     "afc_gradcam": ("AFC, Grad-CAM", 2),
@@ -44,8 +44,8 @@ class Results:
         self.cases, self._lambda, self._hallucination = cases, afc_lambda, hallucination
         self._photos = Bootstrap([case.pair.photo for case in cases])
         self._values = {
-            "sec": np.array([case.sec for case in cases]),
             "pair_accuracy": np.array([100.0 * case.is_right for case in cases]),
+            "sec": np.array([case.sec for case in cases]),
             "unchanged": np.array([100.0 * (not case.edits) for case in cases]),
         } | {
             f"afc_{m}": np.array([case.afc(m, afc_lambda) for case in cases], float)
@@ -85,11 +85,15 @@ class Results:
 
     def tables(self, sec_name: str) -> list[Table]:
         """For the terminal and the report."""
-        header = ["Factor", "Pairs", sec_name, *(name for name, _ in list(_COLUMNS.values())[1:])]
+        header = [
+            "Factor",
+            "Pairs",
+            *(name.replace("SEC", sec_name) for name, _ in _COLUMNS.values()),
+        ]
         note = (
             "Brackets hold 95% intervals from resampling photos, and n the pairs that have a map. "
-            "SEC is 0 when the output doesn't change and can be 1 for a wrong change, so read it "
-            "with pair accuracy (both sides right) and the unchanged share."
+            "Pair accuracy needs both sides right. SEC is 0 when the output doesn't change and can "
+            "be 1 for a wrong change, so it can rise without the photo."
         )
         tables = [Table("All pairs", header, _rows(self._full), note)]
         if self._high[ALL]["sec"].rows:
@@ -138,10 +142,7 @@ class Results:
         found = [reply.attributions["ig"] for reply in replies if "ig" in reply.attributions]
         if not found:
             return None
-        # An answer that is all factor has no second map, and so nothing to check.
-        errors = np.concatenate(
-            [np.array(x.completeness_error)[[True, x.maps[1].any()]] for x in found]
-        )
+        errors = np.concatenate([x.completeness_error for x in found])
         return {
             "integrals": len(errors),
             "mean_points": float(np.mean([x.points for x in found])),

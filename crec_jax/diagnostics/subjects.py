@@ -68,6 +68,9 @@ class Subject(Protocol):
     def is_right(self, side: Side, output: Json) -> bool:
         """Whether the output is the expected one."""
 
+    def has_factor_right(self, pair: Pair, side: Side, output: Json) -> bool:
+        """The same, of the target alone."""
+
     def claim(self, side: Side, output: Json) -> str:
         """What the output holds to be true of the photo."""
 
@@ -114,6 +117,9 @@ class TextSubject:
 
     def is_right(self, side: Side, output: str) -> bool:
         return words.is_right(side, output)
+
+    def has_factor_right(self, pair: Pair, side: Side, output: str) -> bool:
+        return self.is_right(side, output)
 
     def claim(self, side: Side, output: str) -> str:
         return f"{side.prompt}. {output}" if words.read_verdict(output) == "yes" else output

@@ -45,7 +45,7 @@ def probe(values, evaluate):
 def test_grad_cam_of_a_case_worked_by_hand():
     gradients = np.array([[[1, 0], [3, -2]], [[0, 1], [0, 1]]])  # Means: (2, -1) and (0, 1).
     found = attribution.grad_cam(probe([[3, 1], [1, 4]], lambda _: (np.zeros(2), [gradients])))
-    np.testing.assert_allclose(found, [[5, 0], [1, 4]])
+    np.testing.assert_allclose(found, [[5, -2], [1, 4]])
 
 
 def test_integrated_gradients_of_polynomials_are_the_known_shares():

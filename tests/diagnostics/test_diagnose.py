@@ -80,8 +80,8 @@ def test_a_plugged_in_model_gets_the_figures_that_it_deserves(suite, tmp_path):
     figures = ("count", "sec", "pair_accuracy", "unchanged", "afc", "afc_ig", "afc_gradcam")
     assert {factor: [found[name] for name in figures] for factor, found in results.items()} == {
         "attribute": [9, 1, 100, 0, 1, 1, 1],
-        "negation": [3, 0, 0, 100, 1, 1, 1],
-        "all": [12, 0.75, 75, 25, 1, 1, 1],
+        "negation": [3, 0, 0, 100, 0, 0, 0],
+        "all": [12, 0.75, 75, 25, 0.75, 0.75, 0.75],
     }
     everything = results["all"]
     assert everything["intervals"]["sec"][0] < 0.75 < everything["intervals"]["sec"][1]
@@ -95,6 +95,55 @@ def test_a_plugged_in_model_gets_the_figures_that_it_deserves(suite, tmp_path):
     assert page.count("<img") == 12 * 2 * 3
     assert "<script>" not in page
     assert "Yes, &lt;i&gt;it is." in page
+
+
+class Checker:
+    """Says whether a colour is on one side, from a score that any object there raises."""
+
+    identity = "checker"
+
+    def __init__(self, looks_at=1.0, bar=150):
+        self._looks_at, self._bar = looks_at, bar
+
+    def answer(self, images, prompts, max_tokens):
+        probes = (self.probe(*both, "Yes", []) for both in zip(images, prompts, strict=True))
+        scores = (probe.evaluate([probe.layers[0].values])[0][0] for probe in probes)
+        return ["Yes" if score > self._bar else "No" for score in scores]
+
+    def probe(self, image, prompt, answer, factor):
+        cells = np.float32(image.resize((4, 4), Image.Resampling.BOX)).reshape(16, 3)
+        asked = np.outer(np.tile([1, 1, 0, 0], 4), [color in prompt for color in COLORS])
+        slope = (0.5 + self._looks_at * asked) * (1 if answer == "Yes" else -1)
+        gradients = np.stack([slope, 0 * slope])
+        layer = Features(cells, 0 * cells, grid_regions((0, 0, *image.size), 4, 4))
+        return Probe([layer], lambda values: ((gradients * values[0]).sum((1, 2)), [gradients]))
+
+
+@pytest.mark.parametrize("mode", ["prompt", "recolored", "mirrored"])
+@pytest.mark.parametrize(
+    ("model", "accuracy", "coherence"),
+    [
+        (Checker(), 100, 1),
+        (Checker(bar=0), 0, 1),  # It sees the colour, though it always says yes.
+        (Checker(looks_at=0), 0, 0),  # Its maps are on the object too, whatever is asked.
+        (Checker(looks_at=-0.4, bar=50), 0, -1),
+    ],
+    ids=["grounded", "uncalibrated", "colour-blind", "inverted"],
+)
+def test_afc_is_alike_for_yes_and_no(suite, tmp_path, mode, model, accuracy, coherence):
+    true = {"image": "0red.png", "prompt": "Is it red?", "answer": "yes", "region": [BOXES[0]]}
+    edit = {
+        "prompt": {"prompt": "Is it blue?"},
+        "recolored": {"image": "0blue.png"},
+        "mirrored": {"image": {"mirrored": "0red.png"}, "region": [(60, 0, 80, 10)]},
+    }[mode]
+    suite.write_text(
+        json.dumps({"factor": "attribute", "sides": [true, true | edit | {"answer": "no"}]})
+    )
+    found = diagnose(model, read_suite(suite), tmp_path / "out")["all"]
+    assert (found["pair_accuracy"], found["afc_ig"]) == (accuracy, coherence)
+    for side in json.loads((tmp_path / "out/outputs.jsonl").read_text())["sides"]:
+        assert side["similarities"]["ig"][0] == pytest.approx(coherence)
 
 
 def test_without_the_photos_the_colours_are_lost(suite, tmp_path):

@@ -70,20 +70,24 @@ class BoxSubject:
             outputs.append(sec.BoxOutput(result.found, result.best_box, result.mismatch))
         return outputs
 
-    def target(self, pair: Pair, output: list[Any]) -> str:
-        return "verdict" if sec.moves_verdict(pair) else "box"
+    def target(self, pair: Pair, output: list[Any]) -> str | None:
+        if not sec.moves_verdict(pair):
+            return "box"
+        return None if pair.mode == "mined" else "verdict"  # See `afc.join_sides`.
 
     def probe(self, side: Side, output: list[Any], target: str) -> Probe:
-        """The two scores are the log-odds of the verdict given and the logit of the box chosen."""
+        """The two scores are the log-odds of the verdict given and the lead of the box chosen."""
         view = self._family.featurizer.view(side.photo, None)
         photo = {name: x[None] for name, x in view.arrays.items()}
         query = self._family.featurizer.encode([self._words(side)])
         layers = self._maps(side, view) if self._reads_pixels else _candidates(view)
         sign, order = (
-            (-1.0 if output[0] else 1.0),
-            (slice(None, None, 1 if target == "verdict" else -1)),
+            -1.0 if output[0] else 1.0,
+            slice(None, None, 1 if target == "verdict" else -1),
         )
-        inputs = (self._weights, photo, {name: x[None] for name, x in query.items()}, sign)
+        # Turned with the verdict, so that `afc.join_sides` gives the box's change too.
+        signs = np.array([sign, -sign if target == "verdict" else 1], np.float32)
+        inputs = (self._weights, photo, {name: x[None] for name, x in query.items()}, signs)
         # The box stays the one that the real photo gets, all along the path.
         chosen = self._slopes([layer.values for layer in layers], *inputs, np.int32(0))[1][1]
 
@@ -104,6 +108,11 @@ class BoxSubject:
         if side.box is None:
             return not found
         return bool(found and boxes.iou(box, side.box) > sec.SAME_OBJECT)
+
+    def has_factor_right(self, pair: Pair, side: Side, output: list[Any]) -> bool:
+        if sec.moves_verdict(pair):
+            return output[0] == (side.box is not None)
+        return self.is_right(side, output)
 
     def claim(self, side: Side, output: list[Any]) -> str:
         return (side.phrase or "") if output[0] else ""
@@ -135,7 +144,7 @@ class BoxSubject:
         weights: Weights,
         photo: dict[str, Any],
         query: Arrays,
-        sign: float,
+        signs: Array,
         chosen: Array,
     ) -> tuple[Array, tuple[Array, Array]]:
         if self._reads_pixels:
@@ -148,9 +157,11 @@ class BoxSubject:
             given["colors"] = given["colors"] ** 2 + 1e-12
             features = self._encode(weights, photo | given)
         outputs: Any = self._model.apply(nest(weights), features, query, False, method="answer")
-        verdict = sign * counterfactual_logit(outputs.word_logits, query["word_mask"])[0, 0]  # type: ignore[arg-type]
-        scores = jnp.stack([verdict, outputs.box_logits[0, 0, chosen]])
-        return scores, (scores, outputs.box_logits[0, 0].argmax())
+        verdict = counterfactual_logit(outputs.word_logits, query["word_mask"])[0, 0]  # type: ignore[arg-type]
+        # All boxes' logits fall on a counterfactual, so one alone would repeat the verdict.
+        logits = outputs.box_logits[0, 0]
+        scores = signs * jnp.stack([verdict, logits[chosen] - logits.mean()])
+        return scores, (scores, logits.argmax())
 
 
 def _candidates(view: View) -> list[Features]:
