@@ -22,6 +22,7 @@ MAX_FILE_BYTES = 500_000_000
 GREY = 127
 # Thermal and scientific cameras use so little of 16 bits that the photo would be one flat grey.
 _NARROW_SPAN = 8192
+_MAX_STUCK = 0.01  # The share of such a sensor's pixels that may be stuck at either end.
 
 pillow_heif.register_heif_opener()
 # Pillow's own limit, 1 MB, refuses PNGs for their colour profile or an editor's notes.
@@ -128,13 +129,22 @@ def _check_pixels(image: Image.Image, name: str) -> None:
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values at 255.
-        image = _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
-    elif image.mode == "F":
-        image = _from_array(np.asarray(image))
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
+        image = _from_array(_in_range(np.asarray(image)))
     if image.has_transparency_data:  # Show it as a viewer does, on white.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _in_range(values: np.ndarray) -> np.ndarray:
+    """As uint16 or floats in 0..1. Other values are measurements, such as degrees, to stretch."""
+    is_float = values.dtype.kind == "f"
+    low, high = float(values.min()), float(values.max())
+    if low >= 0 and high <= (1 if is_float else 65535):
+        return values if is_float else values.astype(np.uint16)
+    if not np.isfinite(high - low):
+        raise ValueError("some of its pixels are NaN or infinite; fill them in.")
+    return (values.astype(np.float64) - low) / ((high - low) or 1)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -151,8 +161,12 @@ def _from_array(array: np.ndarray) -> Image.Image:
             f"The {array.dtype} image has values from {array.min()} to {array.max()}; "
             f"expected 0 to {top}."
         )
-    if top == 65535 and 0 < (span := int(np.ptp(array))) < _NARROW_SPAN:
-        array, top = array - array.min(), span
+    if top == 65535:
+        live = array[(array > 0) & (array < top)]
+        if np.ptp(array) < _NARROW_SPAN or live.size < (1 - _MAX_STUCK) * array.size:
+            live = array
+        if 0 < (span := int(np.ptp(live))) < _NARROW_SPAN:
+            array, top = array.clip(live.min(), live.max()) - live.min(), span
     return Image.fromarray(array if array.dtype == np.uint8 else _to_bytes(array, top))
 
 

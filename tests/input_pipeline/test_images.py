@@ -61,6 +61,30 @@ def test_a_narrow_16_bit_range_is_stretched():
     np.testing.assert_array_equal(np.asarray(images.decode(data, ""))[..., 0], levels)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "start", "step"),
+    [(np.int32, 100_000, 999), (np.int32, -1000, 4), (np.float32, 290, 0.1)],
+)
+def test_measurements_are_stretched(dtype, start, step):
+    levels = np.arange(256).reshape(16, 16)
+    data = encode(Image.fromarray((start + step * levels).astype(dtype)), "TIFF")
+    np.testing.assert_array_equal(np.asarray(images.decode(data, ""))[..., 0], levels)
+
+
+def test_stuck_pixels_do_not_flatten_a_narrow_range():
+    levels = np.tile(np.arange(256), (4, 1))
+    values = (51200 + 3 * levels).astype(np.uint16)
+    values[0, 0], values[0, -1] = 0, 65535
+    decoded = images.decode(encode(Image.fromarray(values)), "")
+    np.testing.assert_array_equal(np.asarray(decoded)[..., 0], levels)
+
+
+def test_pixels_without_a_value_are_refused():
+    data = encode(Image.fromarray(np.array([[20, np.nan]], np.float32)), "TIFF")
+    with pytest.raises(InputError, match=r"heat\.tif: .* NaN"):
+        images.decode(data, "heat.tif")
+
+
 def test_a_png_with_a_large_colour_profile():
     data = encode(Image.fromarray(RGB), icc_profile=bytes(3_000_000))
     np.testing.assert_array_equal(images.decode(data, ""), RGB)
