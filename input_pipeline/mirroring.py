@@ -16,11 +16,12 @@ _UNSWAPPED = re.compile(
     r"o?clockwise|(counter|anti)clockwise|o+c+k?l\w*|pm|am|"
     r"(north|south|far|mid)?(east|west)(ern|ward|wards|most)?|[ns][ew]|starboard|port|"
     r"says?|saying|reads?|written|writing|words?|letters?|lettering|text|numbers?|"
-    r"[lr]|[lr]hs?|[tbu][lr]|l[eft]|lepht|rg?h?t|ri[ght]\w*|ryte?|"
+    r"[lr]|[lr]hs?|[tbu][lr]|l[eft]|lepht|rg?h?t|ri[ght]\w*|ryte?|write|"
     r"izquierd[ao]|derech[ao]|gauche|droite?|links|rechts|sinistra|destra|esquerda|direita"
 )
 _ORDINAL = re.compile(r"\d+(st|nd|rd|th)")
 _HOUR = re.compile(r"one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve")
+_BEFORE_AN_HOUR, _AFTER_AN_HOUR = ("at", "past"), ("o", "clock", "position", "thirty")
 # Common words that look like a mistyped side.
 _HARMLESS = frozenset(
     ["bright", "brighter", "brightest", "brightly", "upright", "leftover", "leftovers", "copyright",
@@ -46,7 +47,7 @@ def can_mirror(words: Words) -> bool:
             return False
         if word in _SIDES and _names_no_side(before, after, later):
             return False
-        if _HOUR.fullmatch(word) and (before == "at" or after in ("o", "clock", "position")):
+        if _HOUR.fullmatch(word) and (before in _BEFORE_AN_HOUR or after in _AFTER_AN_HOUR):
             return False
     return True
 

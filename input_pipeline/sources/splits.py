@@ -21,6 +21,8 @@ _IN_NAME = re.compile(
     r"(?<![^\W_])(test[ _-]?[ab](?![^\W_])|train(?:ing)?|val(?:id|idation)?|test|dev|eval)"
     r"(?![^\W\d_])"
 )
+_FOLDER_ENDING = re.compile(r"(20\d\d|set|split)$")
+_BELOW_A_SPLIT = ("annotations", "anns", "labels")
 
 
 @functools.lru_cache
@@ -42,4 +44,5 @@ def split_in_name(path: str) -> str | None:
     words = _IN_NAME.findall(re.sub(r"[a-z]+20\d\d", "", stem)) or _IN_NAME.findall(stem)
     if names := set(map(split_name, words)):
         return names.pop() if len(names) == 1 else None
-    return _USUAL.get("".join(split_words(file.parent.name)))
+    folder = file.parent.parent if file.parent.name.lower() in _BELOW_A_SPLIT else file.parent
+    return _USUAL.get(_FOLDER_ENDING.sub("", "".join(split_words(folder.name))))

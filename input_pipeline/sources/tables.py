@@ -29,10 +29,14 @@ _EMPTY = frozenset({"", "na", "n/a", "nan", "null", "none"})  # As R, pandas and
 _FORMULA_ERROR = re.compile(r"#(NAME\?|N/A|(REF|VALUE|ERROR|DIV/0)!)")
 _BETWEEN_BOXES = re.compile(r"[\])]\s*[,;]?\s*[\[(]")
 _BETWEEN_NUMBERS = re.compile(r"\s*[,;]\s*|\s+")
-# Where a row may keep the box that its box columns lack. A model's guess is no label.
-_MAY_HOLD_A_BOX = re.compile(
-    r"(?!best|pred|neg|distr).*(box|rect|region|coord|corner|roi|bound|target|location|xy|gt)"
+# Where a row may keep the box that its box columns lack: under such a name, or as four numbers in
+# brackets under any name. A model's guess is no label.
+_NAMES_A_PLACE = re.compile(
+    r"box|rect|region|coord|corner|roi|bound|target|location|xy|gt|poly|segmentation|points"
 )
+_FOUR_NUMBERS = re.compile(r"[\[(](\s*-?\d[\d.]*\s*,){3}\s*-?\d[\d.]*\s*[\])]")
+_NO_LABEL = re.compile(r"best|pred|neg|distr")
+_NO_PLACE = re.compile(r"ids$|token|score|prob|colou?r|rgba|shape|size")
 _MAX_FULLER = 100  # Kinds of row to search for the fields that a row leaves out.
 
 
@@ -169,11 +173,13 @@ def _placed(
 
 def _check_no_other_box(row: Fields, layout: Columns) -> None:
     """An empty box is a label, "nothing fits", so it must not be a box that was overlooked."""
-    for names in _other_places(tuple(row.values), layout.box):
+    named, unnamed = _other_places(tuple(row.values), layout)
+    for names in named + [(x,) for x in unnamed if _FOUR_NUMBERS.search(str(row.values[x]))]:
         cells = " ".join(str(row.values[name]) for name in names)
         values = re.findall(r"(?<![\w.])\d+(?:\.\d+)?", cells)
         is_filled = len(names) == 1 or not any(is_empty(row.values[name]) for name in names)
-        if is_filled and len(values) >= 4 and any(map(float, values)) and "/" not in cells:
+        is_path = "/" in cells.replace("</", "")
+        if is_filled and len(values) >= 4 and any(map(float, values)) and not is_path:
             raise InputError(
                 f"{row.origin}: {some_of(layout.box)} is empty, which means that nothing fits, but "
                 f"{some_of(names)} holds {brief(cells, str)}. Give every box in the same way, or "
@@ -182,9 +188,15 @@ def _check_no_other_box(row: Fields, layout: Columns) -> None:
 
 
 @functools.lru_cache
-def _other_places(names: tuple[str, ...], taken: tuple[str, ...]) -> list[tuple[str, ...]]:
-    single = [(name,) for name in names if _MAY_HOLD_A_BOX.match(columns.plain(name))]
-    return [place for place in columns.box_columns(names) + single if place != taken]
+def _other_places(
+    names: tuple[str, ...], layout: Columns
+) -> tuple[list[tuple[str, ...]], list[str]]:
+    """The columns that are named like a box, and the unread ones that could still hold one."""
+    labels = {name: x for name in names if not _NO_LABEL.match(x := columns.plain(name))}
+    single = [(name,) for name, plain in labels.items() if _NAMES_A_PLACE.search(plain)]
+    named = [place for place in columns.box_columns(names) + single if place != layout.box]
+    used = layout.used()
+    return named, [name for name, x in labels.items() if not (name in used or _NO_PLACE.search(x))]
 
 
 def _unpack(cell: Any) -> list[list[Any]]:

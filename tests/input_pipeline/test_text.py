@@ -77,6 +77,7 @@ def test_mirroring_twice_changes_nothing(query):
         *["donut at 3 o'clock", "9:00 donut", "three o clock", "donut at nine", "3pm pizza"],
         *["man right behind the dog", "right in front", "cup right side up", "food left on plate"],
         *["rite zebra", "rihgt cow", "lft man", "guy on r", "rith", "farrightman", "lefty"],
+        *["half past two slice", "four thirty donut", "man on write"],
         *["north-east donut", "sign that says stop", "perro a la izquierda", "左 猫"],
     ],
 )

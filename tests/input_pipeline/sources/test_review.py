@@ -23,6 +23,9 @@ TABLE = HEADER + "000000000009.jpg,Red cat,10,20,40,60\n000000000009.jpg,dog,50,
         ("myTest2.csv", "test"),
         ("train2014_val.csv", "val"),
         ("valid/_annotations.csv", "val"),
+        ("val2017/boxes.csv", "val"),
+        ("test_set/labels/boxes.csv", "test"),
+        ("dataset/labels/boxes.csv", "train"),
         ("test/train.csv", "train"),
         *[(name, "train") for name in ("latest.csv", "values.csv", "train_val.csv", "tests/a.csv")],
     ],
@@ -30,6 +33,28 @@ TABLE = HEADER + "000000000009.jpg,Red cat,10,20,40,60\n000000000009.jpg,dog,50,
 def test_a_split_comes_from_a_name_that_plainly_is_one(write, caplog, name, split):
     assert read_annotations([write(name, TABLE)])[0].split == split
     assert (f"the split {split!r}" in caplog.text) == (split != "train")
+
+
+@pytest.mark.parametrize(
+    ("other", "is_a_box"),
+    [
+        ({"polygon": [[10, 20], [90, 60], [5, 80]]}, True),
+        ({"segmentation": [[10, 20, 90, 60, 5, 80]]}, True),
+        ({"answer": "<box>[10, 20, 90, 60]</box>"}, True),
+        ({"label": {"bbox": [10, 20, 90.5, 60]}}, True),
+        ({"answer": [0, 0, 0, 0], "segmentation": []}, False),
+        ({"best_box": [10, 20, 90, 60], "input_ids": [101, 7, 9, 102]}, False),
+        ({"taken": "2020-01-02 10:30:00"}, False),
+    ],
+)
+def test_an_empty_box_beside_a_shape_is_not_taken_for_nothing_fits(write, other, is_a_box):
+    path = write("a.json", [{"image": "a.jpg", "query": "dog", "box_xyxy": None} | other])
+    if is_a_box:
+        with pytest.raises(InputError, match=f"but {next(iter(other))} holds"):
+            read_annotations([path])
+    else:
+        assert read_annotations([path])[0].is_counterfactual
+    assert read_annotations([path], columns="box_xyxy=box_xyxy")[0].is_counterfactual
 
 
 def test_a_split_column_wins_over_the_name(write):
