@@ -51,8 +51,3 @@ class Packed(struct.PyTreeNode):
 def _join(weights: Weights, group: Any) -> Any:
     parts = [weights[path].ravel() for path, _ in group]
     return parts[0].__array_namespace__().concat(parts)
-
-
-def pack_state(state: Any) -> Any:
-    """A `TrainState` is packed already."""
-    return state

@@ -144,8 +144,3 @@ def _check_fit(inherited: Weights, shapes: Weights) -> None:
             f"or of another shape ({some_of(wrong)}). "
             "Use the preset and model keys it was trained with."
         )
-
-
-def initial_state(family: Any, weights: Weights) -> TrainState:
-    """`first_state` for a family's own config."""
-    return first_state(family.config, weights, family.frozen)

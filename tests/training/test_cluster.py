@@ -9,8 +9,7 @@ import pytest
 from etils import epath
 
 from crec_jax.data import read_records
-from crec_jax.evaluation.answered import answer_split
-from crec_jax.evaluation.run import default_runner, evaluate
+from crec_jax.evaluation.run import answer_split, default_runner, evaluate
 from crec_jax.inference.workdir import TrainedModel
 from crec_jax.storage.checkpoints import Checkpoints
 from crec_jax.training.loop import train_and_evaluate
