@@ -66,6 +66,7 @@ def defaults() -> ConfigDict:
     model.dropout = 0.0
     model.width = 32
     model.attention = "release"  # Or "paper", Eq. 2-4 to the letter.
+    model.attention_dropout = 0.0  # Of its collecting and diffusing weights.
     model.fusion = "parallel"  # Table 8: "text_only", "text_first" or "attribute_first".
     model.alpha_box = 1.0
     model.alpha_counterfactual = 0.25
@@ -108,6 +109,7 @@ def defaults() -> ConfigDict:
     train.num_steps = 2000  # Over both stages, in the epochs' proportion; 0 goes by the epochs.
     train.batch_size = 128  # Queries, over all devices of all hosts.
     train.queries_per_photo = 8
+    train.batch_norm = "global"  # Or "device": each device's own statistics, and no all-reduce.
     train.counterfactuals = True  # False is Table 7's "no C-Train".
     train.log_every = 50
     train.checkpoint_every = 500  # Each checkpoint is scored on the held-out photos.
@@ -160,6 +162,7 @@ def paper(config: ConfigDict) -> None:
         text_width=512,
         text_heads=8,
         dropout=0.1,
+        attention_dropout=0.1,
         width=512,
     )
     config.loss.word_weight = 0.0

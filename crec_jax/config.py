@@ -19,8 +19,11 @@ DEFAULT = "configs/crec.py"
 _ADDED = {
     "data.columns": "",
     "model.backbone": "cspdarknet",
+    "model.attention_dropout": 0.0,
     "optimizer.rate_multipliers": (),
+    "train.batch_norm": "global",
 }
+_SECTIONS = ("family", "data", "binding", "optimizer", "train")
 _CHOICES = {
     "family": ("grid", "photos", "lvlm"),
     "binding.kind": ("none", "full", "slots_only", "factors_only", "plain"),
@@ -28,6 +31,7 @@ _CHOICES = {
     "model.attention": ("paper", "release"),
     "model.fusion": ("parallel", "text_only", "text_first", "attribute_first"),
     "optimizer.schedule": ("steps", "cosine"),
+    "train.batch_norm": ("global", "device"),
 }
 _POSITIVE = [
     "data.image_size",
@@ -42,6 +46,10 @@ _POSITIVE = [
     "model.text_heads",
     "model.width",
     "model.counterfactual_hidden",
+    "photos.image_side",
+    "photos.num_candidates",
+    "photos.width",
+    "photos.pair_width",
     "binding.slots",
     "binding.iterations",
     "binding.hidden",
@@ -61,11 +69,15 @@ _AT_MOST_ONE = [
     "data.min_scale",
     "model.alpha_box",
     "model.alpha_counterfactual",
+    "photos.alpha",
     "optimizer.warmup",
 ]
 _BELOW_ONE = [
     "data.holdout",
     "model.dropout",
+    "model.attention_dropout",
+    "photos.dropout",
+    "photos.word_dropout",
     "optimizer.beta1",
     "optimizer.beta2",
     "optimizer.ema_decay",
@@ -116,11 +128,16 @@ def with_added_keys(config: ConfigDict) -> ConfigDict:
     """A copy with the keys that a config of an earlier release lacks."""
     config = copy.deepcopy(config)
     with config.unlocked():
-        for key, value in _ADDED.items():
+        for key in lacking_keys(config):
             section, name = key.split(".")
-            if section in config and name not in config[section]:
-                config[section][name] = value
+            config[section][name] = _ADDED[key]
     return config
+
+
+def lacking_keys(config: ConfigDict | Mapping[str, Any]) -> list[str]:
+    """The keys that were added after this config was written."""
+    flat = flat_config(config)
+    return [key for key in _ADDED if key not in flat and key.partition(".")[0] in config]
 
 
 def flat_config(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -146,7 +163,14 @@ def check_config(config: ConfigDict) -> None:
         raise InputError(
             f"config.train.epochs is {config.train.epochs}; give one for each stage: 40,20."
         )
-    _check_binding(config.binding, config.family)
+    if (family := config.family) != "grid" and family not in config:
+        raise InputError(
+            f"config.family is {family!r}, which needs the keys of its preset: "
+            f"use --config={DEFAULT}:{family}."
+        )
+    if "photos" in config and config.photos.width % 2:
+        raise InputError(f"config.photos.width is {config.photos.width}; it must be even.")
+    _check_binding(config.binding, family)
     rate_multipliers(config.optimizer)
 
 
@@ -201,9 +225,15 @@ def _run(path: pathlib.Path, preset: str) -> ConfigDict:
     if get_config is None:
         raise InputError(f"{path} defines no get_config(); see {DEFAULT}.")
     try:
-        return get_config(preset) if preset else get_config()
+        config = get_config(preset) if preset else get_config()
     except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path}: {error}") from error
+    if not isinstance(config, ConfigDict) or any(key not in config for key in _SECTIONS):
+        raise InputError(
+            f"{path}: get_config() must give a ConfigDict with every key of {DEFAULT}. "
+            "Start from a copy of that file."
+        )
+    return config
 
 
 def _set(config: ConfigDict, key: str, text: str) -> None:

@@ -1,4 +1,5 @@
 import json
+import pathlib
 
 import pytest
 
@@ -45,6 +46,7 @@ def test_overrides_take_the_keys_type(override, value):
         ("train.batch_size=0", "above 0"),
         ("optimizer.learning_rate=nan", "finite"),
         ("model.fusion=serial", "choose from parallel"),
+        ("family=photos", "configs/crec.py:photos"),
         ("train.epochs=3", "one for each stage"),
     ],
 )
@@ -59,3 +61,19 @@ def test_a_wrong_override_is_explained(override, message):
 def test_a_wrong_file_or_preset_is_explained(spec, message):
     with pytest.raises(InputError, match=message):
         load_config(spec)
+
+
+@pytest.mark.parametrize("override", ["width=0", "width=7", "num_candidates=0", "dropout=1"])
+def test_the_photos_keys_have_ranges(override):
+    with pytest.raises(InputError, match="it must be"):
+        load_config("configs/crec.py:photos", [f"photos.{override}"])
+
+
+def test_a_users_file_may_lack_later_keys_but_must_be_a_whole_config(tmp_path):
+    lines = (pathlib.Path(__file__).parent.parent / "configs/crec.py").read_text().splitlines()
+    file = tmp_path / "mine.py"
+    file.write_text("\n".join(line for line in lines if "rate_multipliers = ()" not in line))
+    assert load_config(str(file)).optimizer.rate_multipliers == ()
+    file.write_text("def get_config():\n    return {'seed': 1}\n")
+    with pytest.raises(InputError, match="must give a ConfigDict"):
+        load_config(str(file))

@@ -28,6 +28,7 @@ class CRec(nn.Module):
     dropout: float
     width: int
     attention: str
+    attention_dropout: float
     fusion: str
     alpha_box: float
     alpha_counterfactual: float
@@ -48,7 +49,11 @@ class CRec(nn.Module):
         self.early = [EarlyFusion() for _ in self.backbone.strides]
         self.neck = Neck(self.width)
         self.daf = DualBranchFusion(
-            self.attention, self.fusion, self.alpha_box, self.alpha_counterfactual
+            self.attention,
+            self.fusion,
+            self.alpha_box,
+            self.alpha_counterfactual,
+            self.attention_dropout,
         )
         self.box_head = BoxHead()
         self.counterfactual_head = CounterfactualHead(self.counterfactual_hidden)

@@ -19,6 +19,7 @@ class Attend(nn.Module):
     """
 
     kind: str
+    dropout: float = 0.0
 
     @nn.compact
     def __call__(
@@ -30,6 +31,7 @@ class Attend(nn.Module):
     ) -> tuple[Float[Array, "*B M N C"], Float[Array, "*B M N"]]:
         width, dtype = cells.shape[-1], cells.dtype
         heads = 1 if self.kind == "paper" else _RELEASE_HEADS
+        drop = nn.Dropout(self.dropout, deterministic=not train)
 
         def project(x: Array, name: str) -> Array:
             y = nn.Dense(width, dtype=dtype, name=name)(x).reshape(*x.shape[:-1], heads, -1)
@@ -45,15 +47,15 @@ class Attend(nn.Module):
         if self.kind == "paper":
             collect = nn.softmax(scores(queries, "collect")[..., 0, :])  # Eq. 3.
             diffuse = nn.softmax(scores(project(conditions, "query_diffuse"), "diffuse")[..., 0, :])
-            collected = collect.astype(dtype) @ cells
-            update = diffuse.astype(dtype)[..., None] * collected[..., None, :]
+            collected = drop(collect).astype(dtype) @ cells
+            update = drop(diffuse).astype(dtype)[..., None] * collected[..., None, :]
             return cells[..., None, :, :] + update, collect  # Eq. 4.
 
         queries = queries * (width // heads) ** -0.5
         collect = nn.softmax(scores(queries, "collect"))
-        diffuse = nn.sigmoid(scores(queries, "diffuse")).astype(dtype)
+        diffuse = drop(nn.sigmoid(scores(queries, "diffuse"))).astype(dtype)
         collected = jnp.einsum(
-            "...mhn,...nhc->...mhc", collect.astype(dtype), project(cells, "value")
+            "...mhn,...nhc->...mhc", drop(collect).astype(dtype), project(cells, "value")
         )
         # The 1x1 convolution is linear, so it can act on one vector before that is spread N times.
         shape = (heads, width // heads, width)
@@ -83,6 +85,7 @@ class DualBranchFusion(nn.Module):
     order: str
     alpha_box: float
     alpha_counterfactual: float
+    dropout: float = 0.0
 
     @nn.compact
     def __call__(
@@ -93,7 +96,7 @@ class DualBranchFusion(nn.Module):
         word_mask: Bool[Array, "P Q L"],
         train: bool,
     ) -> Fused:
-        attend = Attend(self.attention, name="attend")
+        attend = Attend(self.attention, self.dropout, name="attend")
         text, has_text = text[:, :, None], jnp.ones_like(word_mask[..., :1])
         length = word_mask.shape[-1]
 
@@ -115,7 +118,7 @@ class DualBranchFusion(nn.Module):
             for_words = alpha * pooled[:, :, :1] + (1 - alpha) * pooled[:, :, 1:]
             return Fused(for_box, for_words, attention[:, :, 0])
 
-        second = Attend(self.attention, name="attend_second")
+        second = Attend(self.attention, self.dropout, name="attend_second")
         if self.order == "text_first":
             fused, attention = attend(cells, text, has_text, train)
             fused, attention = (

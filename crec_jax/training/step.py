@@ -32,7 +32,7 @@ _pmap = functools.partial(jax.pmap, axis_name=DEVICE_AXIS, out_axes=None)
 
 
 def make_train_step(
-    family: Family, config: ConfigDict, like: Any = None, *, devices: Sequence[Any] | None = None
+    family: Family, config: ConfigDict, *, devices: Sequence[Any] | None = None
 ) -> TrainStep:
     """The step takes the state, this host's batch (devices first), and the stages' lengths.
 
@@ -40,7 +40,8 @@ def make_train_step(
     """
 
     def measure(variables: Variables, batch: Any, key: Array) -> tuple[Scalars, Variables]:
-        (outputs, negatives), changed = family.model.apply(
+        forward = functools.partial(
+            family.model.apply,
             variables,
             batch,
             config.loss.contrastive_weight > 0,
@@ -48,6 +49,8 @@ def make_train_step(
             rngs={"dropout": key},
             mutable=["batch_stats"],
         )
+        is_global = config.train.batch_norm == "global"
+        (outputs, negatives), changed = forward() if is_global else on_this_device(forward)
         terms = _loss_terms(family, config.loss, batch, outputs, negatives)
         if outputs.streams is not None:
             penalty, parts = regularizers.query_terms(
@@ -88,6 +91,8 @@ def take_step(
     grads, (terms, statistics) = jax.grad(objective, has_aux=True)(state.params)
     # Each device's terms are already shares of the global mean, so they add up.
     grads, terms = jax.lax.psum((grads, terms), DEVICE_AXIS)
+    if config.train.batch_norm == "device":  # Each device has moved them its own way.
+        statistics = jax.lax.pmean(statistics, DEVICE_AXIS)
     rate, norm = learning_rate(config.optimizer, stage_steps, state.step), optax.tree.norm(grads)
     optimizer = make_optimizer(config.optimizer, state.params, rate)
     updates, opt_state = optimizer.update(grads.arrays, state.opt_state, state.params.arrays)
@@ -104,6 +109,11 @@ def take_step(
         diverged_at=jnp.where(diverges, state.step + 1, state.diverged_at),
     )
     return state, terms | {"learning_rate": rate, "gradient_norm": norm}
+
+
+def on_this_device(forward: Callable[[], Any]) -> Any:
+    """Hides the other devices behind an axis of the same name and of size 1, from any BatchNorm."""
+    return jax.vmap(forward, in_axes=None, out_axes=None, axis_size=1, axis_name=DEVICE_AXIS)()
 
 
 def _forward(model: Any, batch: Batch, contrast: bool) -> tuple[Outputs, Array | None]:

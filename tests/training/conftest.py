@@ -5,7 +5,7 @@ from crec_jax.config import flat_config
 from crec_jax.training import tasks
 
 # What a step or a runner is traced from, beside its other arguments.
-_TRACED = ("seed", "dtype", "model.", "loss.", "binding.", "optimizer.")
+_TRACED = ("seed", "dtype", "model.", "loss.", "binding.", "optimizer.", "train.batch_norm")
 _PROGRAMS = {}
 
 

@@ -2,17 +2,19 @@ import jax
 import numpy as np
 import pytest
 
-from crec_jax.benchmark.timing import count_flops
+from crec_jax.benchmark.counting import count_flops
 from crec_jax.data import read_records
 from crec_jax.families.crec import CRecFamily
+from crec_jax.models.layers import BatchNorm, moments
+from crec_jax.models.outputs import DEVICE_AXIS
 from crec_jax.training.state import first_state, initial_weights, replicate
-from crec_jax.training.step import make_train_step
+from crec_jax.training.step import make_train_step, on_this_device
 from crec_jax.weights import flatten
 from input_pipeline.loader import Layout, TrainingBatches
 from input_pipeline.stages import plan_stages
 from input_pipeline.vocabulary import Vocabulary, words_of
 from tests import tiny
-from tests.weights import random_variables
+from tests.weights import normal, random_variables
 
 STAGE_STEPS = np.array([4, 4], np.int32)
 
@@ -47,6 +49,8 @@ def test_a_step_in_bfloat16_with_dropout_and_a_frozen_trunk(compiles):
         "model.word_vectors=bert",
         "dtype=bfloat16",
         "model.dropout=0.1",
+        "model.attention_dropout=0.1",
+        "train.batch_norm=device",
         "optimizer.name=muon",
     )
     placed = replicate(first)
@@ -79,3 +83,23 @@ def test_inherited_weights_of_another_shape_are_listed():
     photo, query = jax.tree.map(lambda x: x[0], (batch.photo, batch.query))
     with pytest.raises(ValueError, match=r"1 weights .* \(params/contrast/bias\)"):
         initial_weights(family, photo, query, 0, weights)
+
+
+def test_batch_norm_on_each_device_leaves_only_the_sums_of_the_losses_and_the_update():
+    step, state, batch, _ = set_up("train.batch_norm=device")
+    program = str(jax.make_jaxpr(step)(state, batch, STAGE_STEPS))
+    divisors, terms, gradients, statistics = 4, 5, 2, 1
+    assert program.count(f"axes=('{DEVICE_AXIS}',)") == divisors + terms + gradients + statistics
+
+
+def test_on_each_device_batch_norm_sees_its_own_share():
+    norm, shares = BatchNorm(3), normal(2, 5, 3)
+    variables = jax.jit(norm.init)(jax.random.key(0), None)
+
+    def normalize(x):
+        (scale, shift), _ = on_this_device(lambda: norm.apply(variables, moments(x), mutable=True))
+        return x * scale + shift
+
+    expected = (shares - shares.mean(1, keepdims=True)) / shares.std(1, keepdims=True)
+    found = jax.jit(jax.vmap(normalize, axis_name=DEVICE_AXIS))(shares)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
