@@ -172,8 +172,7 @@ def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
     """Python drops what is raised in a finalizer, or in JAX's callback for garbage collection."""
     if event.exc_type is KeyboardInterrupt:  # So Ctrl-C is sent again, once that has returned.
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-    # After a failed save or load, each of TensorStore's pending writes or reads would add one.
-    elif str(event.exc_value) != "Event loop is closed":
+    else:
         sys.__unraisablehook__(event)
 
 

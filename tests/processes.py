@@ -32,6 +32,7 @@ from jaxlib import _jax
 
 from crec_jax.storage.checkpoints import Checkpoints
 from crec_jax.training.logs import RunLog
+from crec_jax.training.saver import Saver
 from input_pipeline.pixels import PixelFeaturizer
 from tests import tiny
 
@@ -123,7 +124,7 @@ def outcome(workdir):
         return step, jax.tree.map(lambda x: x.tobytes(), arrays), notes
 
     return {
-        "files": sorted(path.name for path in workdir.iterdir()),
+        "files": sorted(path.name for path in workdir.iterdir() if path.name != ".claim"),
         "metrics": metrics(workdir),
         "results": json.loads((workdir / "results.json").read_text()),
         "checkpoint": stored("checkpoints"),
@@ -192,11 +193,14 @@ class _Journal:
                 time.sleep(2)  # Or the tiny run would be over before the hosts had agreed to stop.
             record(log, step, values)
 
-        def noted_view(featurizer, photo, rng):
+        def noted_view(featurizer, photo, rng, *rest, **options):
             self.note(f"{'train' if rng else 'evaluate'} {photo.key}")
-            return view(featurizer, photo, rng)
+            return view(featurizer, photo, rng, *rest, **options)
 
         RunLog.record, PixelFeaturizer.view = noted_record, noted_view
+        if self._fault and not self._fault.delay:  # Or steps and saves would race to the fault.
+            start = Saver.start
+            Saver.start = lambda saver, checkpoint: (start(saver, checkpoint), saver.wait())
         sys.addaudithook(self._audit)
 
     def note(self, entry):

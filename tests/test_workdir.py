@@ -73,7 +73,7 @@ def test_without_best_the_newest_checkpoint_serves(stored, caplog):
         TrainedModel.load(stored)
 
 
-@pytest.mark.parametrize("text", [None, "", "{}", "[1]"])
+@pytest.mark.parametrize("text", [None, "", "{}", "[1]", '{"width": 4, "words": ["red"]}'])
 def test_a_lost_vocabulary_is_a_message(stored, text):
     (stored / "vocabulary.json").unlink()
     if text is not None:

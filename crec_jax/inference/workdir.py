@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Self
 from etils import epath
 from ml_collections import ConfigDict
 
-from crec_jax.config import stored_config
+from crec_jax.config import lacking_keys, stored_config
 from crec_jax.families.lookup import family_class
 from crec_jax.families.protocol import Family
 from crec_jax.inference.calibration import Calibration
-from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
+from crec_jax.storage.cache import content_key
+from crec_jax.storage.checkpoints import Checkpoint, Checkpoints, forget_listings
 from crec_jax.weights import Weights
 from input_pipeline.errors import InputError
 from input_pipeline.files import is_remote, write_atomically
@@ -35,6 +36,9 @@ class Run(NamedTuple):
     data_fingerprint: str
     # That of `init_from`. It stands until the run has held-out pairs to fit its own on.
     calibration: Calibration = _UNCALIBRATED
+    photos_fingerprint: str = ""  # Of the training photos' bytes. Format 1 has none.
+    base_revision: str = ""  # Of an adapter's LVLM. Format 1 has none.
+    predates: tuple[str, ...] = ()  # Config keys that came after the run began.
 
 
 class Workdir:
@@ -47,6 +51,7 @@ class Workdir:
         self.best = self.path / "best"
         self._config = self.path / "config.json"
         self._photos = self.path / "training_photos.json"
+        forget_listings(self.path)
 
     @classmethod
     def named(cls, path: PathLike | None) -> Self:
@@ -74,6 +79,9 @@ class Workdir:
                 (first, second),
                 stored["data_fingerprint"],
                 Calibration(**stored.get("calibration", {})),
+                stored.get("photos_fingerprint", ""),
+                stored.get("base_revision", ""),
+                (*stored.get("predates", ()), *lacking_keys(stored["config"])),
             )
         except InputError:
             raise
@@ -105,11 +113,41 @@ class Workdir:
 
     def read_best(self) -> Checkpoint:
         """The weights of `best/`, or else the averaged ones of the newest checkpoint."""
-        if best := Checkpoints(self.best).newest():
-            return best
-        if last := Checkpoints(self.checkpoints).newest():
-            return last.averaged()
-        raise InputError(f"{self.path} has no checkpoint that can be read. Train it first.")
+        if not (best := Checkpoints(self.best).newest()):
+            if not (last := Checkpoints(self.checkpoints).newest()):
+                raise InputError(f"{self.path} has no checkpoint that can be read. Train it first.")
+            best = last.averaged()
+        self.check_vocabulary(best)
+        return best
+
+    def vocabulary_note(self) -> dict[str, str]:
+        """What a checkpoint's notes hold of `vocabulary.json`, whose words number its weights."""
+        words = self._read_words()
+        return {} if words is None else {"vocabulary": content_key(json.dumps(words).encode())[:16]}
+
+    def check_vocabulary(self, weights: Checkpoint) -> None:
+        """Refuses another run's vocabulary. In format 1, only its length can give it away."""
+        table = weights.arrays.get("params/text/words/embedding")
+        if noted := weights.notes.get("vocabulary"):
+            belongs = noted == self.vocabulary_note().get("vocabulary")
+        else:
+            belongs = table is None or len(table) == len(self._read_words() or ()) + 1
+        if not belongs:
+            raise InputError(
+                f"{self.path / 'vocabulary.json'} is missing or damaged, or is not the one that "
+                "these weights were trained with. Put back that run's own file."
+            )
+
+    def _read_words(self) -> list[str] | None:
+        try:
+            return list(json.loads((self.path / "vocabulary.json").read_bytes())["words"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+    def progress(self) -> tuple[bytes, list[int]]:
+        """What any run that writes here soon changes."""
+        steps = Checkpoints(self.checkpoints).steps() if self.path.is_dir() else []
+        return self._config.read_bytes() if self.holds_run() else b"", steps
 
     def read_training_photos(self) -> set[str] | None:
         """The `portable_key` of each photo that the model has seen, or None if that isn't known."""

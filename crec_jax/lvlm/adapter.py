@@ -25,9 +25,9 @@ from crec_jax.weights import Variables, Weights, flatten, nest
 from input_pipeline.errors import InputError
 
 
-def load_base(config: ConfigDict) -> SmolVlm:
-    """The frozen LVLM."""
-    lvlm = SmolVlm(HubModel(config.lvlm.model), compute_dtype(config.dtype))
+def load_base(config: ConfigDict, revision: str = "") -> SmolVlm:
+    """The frozen LVLM, at the `revision` that the module was trained in, if that is known."""
+    lvlm = SmolVlm(_pinned(config.lvlm.model, revision), compute_dtype(config.dtype))
     if (layer := config.lvlm.layer) >= (count := lvlm.decoder.num_layers):
         raise InputError(
             f"config.lvlm.layer is {layer}; {config.lvlm.model} has layers 0 to {count - 1}."
@@ -36,12 +36,15 @@ def load_base(config: ConfigDict) -> SmolVlm:
 
 
 def load_adapter(workdir: PathLike) -> tuple[str, Adapter]:
-    """The name of a workdir's LVLM, and the trained module as that model takes it."""
+    """The name or folder of a workdir's LVLM, and the trained module as that model takes it."""
     directory = Workdir.named(workdir)
-    config, weights = directory.read_run().config, directory.read_best().arrays
+    run, weights = directory.read_run(), directory.read_best().arrays
+    config, base = run.config, run.config.lvlm.model
+    if run.base_revision:
+        base = str(_pinned(base, run.base_revision).folder)
     change = functools.partial(_change, _module(config))
     bound = jax.tree_util.Partial(change, jax.device_put(nest(weights)))
-    return config.lvlm.model, Adapter(bound, config.lvlm.layer)
+    return base, Adapter(bound, config.lvlm.layer)
 
 
 def random_weights(config: ConfigDict, batch: Any) -> Weights:
@@ -88,6 +91,16 @@ def measure(
         )
         terms |= parts | {"loss": loss + penalty}
     return terms, {}
+
+
+def _pinned(name: str, revision: str) -> HubModel:
+    model = HubModel(name, revision or None)
+    if revision and model.revision != revision:
+        raise InputError(
+            f"The weights in {name} have changed since the adapter was trained in them "
+            f"({revision[:12]} then, {model.revision[:12]} now). Put those back, or train it anew."
+        )
+    return model
 
 
 def _module(config: ConfigDict) -> Binding:

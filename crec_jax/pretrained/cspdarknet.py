@@ -1,6 +1,7 @@
 """Imports the published CSPDarkNet weights, `cspdarknet_coco.pth`."""
 
-import pathlib
+import io
+import os
 import pickle
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
+from etils import epath
 from flax import traverse_util
 
 from input_pipeline.errors import InputError, some_of
@@ -26,7 +28,7 @@ _LEAVES = {
 
 def import_backbone(path: str, like: Mapping[str, Any]) -> dict[str, Any]:
     """Reads the file into a `CspDarkNet`'s variables, shaped as `like`. Every key must fit."""
-    tensors = read_tensors(pathlib.Path(path).expanduser())
+    tensors = read_tensors(path)
     wanted = {
         _published_key(place): (place, x.shape)
         for place, x in traverse_util.flatten_dict(like).items()
@@ -58,14 +60,16 @@ def _published_key(place: tuple[str, ...]) -> str:
     return ".".join([*(re.sub(r"_(\d)", r".\1", name) for name in place[1:-1]), _LEAVES[place[-1]]])
 
 
-def read_tensors(path: pathlib.Path) -> dict[str, np.ndarray]:
-    """A `.pth` or `.safetensors` file's tensors, under their own keys."""
+def read_tensors(file: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """A `.pth` or `.safetensors` file's tensors, under their own keys. It may be in a bucket."""
+    path = epath.Path(file).expanduser()
     if not path.is_file():
         flag = "--config.model.backbone_weights=FILE"
         raise InputError(f"{path} is missing: give its path as {flag}. {WHERE}")
+    data = path.read_bytes()
     if path.suffix == ".safetensors":
         try:
-            return safetensors.numpy.load_file(path)
+            return safetensors.numpy.load(data)
         except safetensors.SafetensorError as error:
             raise InputError(f"{path} is not a whole safetensors file: {error}") from error
     try:
@@ -75,8 +79,8 @@ def read_tensors(path: pathlib.Path) -> dict[str, np.ndarray]:
             f"Reading {path} needs PyTorch: install the extra, pip install '.[torch]'."
         ) from error
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError) as error:
         raise InputError(f"{path} is damaged, or holds more than plain tensors. {WHERE}") from error
     tensors = content.get("state_dict", content) if isinstance(content, Mapping) else None
     if not tensors or not all(map(torch.is_tensor, tensors.values())):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import sys
 import zlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -11,14 +12,30 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from etils.epath import backend
 
 from input_pipeline.errors import InputError
+from input_pipeline.files import is_remote
 
 logger = logging.getLogger(__name__)
 # Orbax logs a failed write with its traceback, and then raises it, which `save` reports.
 logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run()" not in str(record.msg))
 
 _STEP_FOLDER = re.compile(rf"\d+({re.escape(ocp.path.atomicity_types.TMP_DIR_SUFFIX)})?")
+# TensorStore raises a ValueError for everything. These say nothing about what a file holds.
+_NOT_REACHED = re.compile(
+    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED"
+    r"|CANCELLED|INTERNAL|UNKNOWN):|OS error (?!2\b)"
+)
+
+
+def _report_unraisable(event: Any, report: Any = sys.unraisablehook) -> None:
+    """When one array fails, Orbax closes its event loop on TensorStore's work on all the others."""
+    if str(event.exc_value) != "Event loop is closed":
+        report(event)
+
+
+sys.unraisablehook = _report_unraisable
 
 
 class Checkpoint(NamedTuple):
@@ -48,6 +65,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
+        forget_listings(self._directory)
         found = ocp.step.standard_name_format().find_all(self._directory)
         return sorted(entry.step for entry in found)
 
@@ -62,7 +80,6 @@ class Checkpoints:
         )
         try:
             self._keep_only(self.steps())  # A save that was cut off may hold the room we need.
-            # In the foreground, since a background save reports its failure only at the next one.
             with _checkpointer() as checkpointer:
                 checkpointer.save(self._directory / str(step), args=items, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
@@ -75,15 +92,29 @@ class Checkpoints:
         self._keep_only([other for other in self.steps() if other <= step][-self._keep :])
 
     def newest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Damaged ones are reported and left in place."""
+        """The newest checkpoint that is whole. Damaged ones are reported and left in place.
+
+        A read that fails, as on a timeout, is no sign of damage, and raises.
+        """
         for step in reversed(self.steps()):
             try:
                 return self._restore(step)
-            # Damage surfaces as any error of JSON, TensorStore or Orbax.
-            except Exception as error:
-                place = self._directory / str(step)
-                logger.warning("Skipping the damaged checkpoint %s: %s", place, _summary(error))
+            except Exception as error:  # Any of JSON, TensorStore, Orbax or the file system.
+                place, cause = self._directory / str(step), _first_cause(error)
+                if not _is_damage(cause):
+                    raise InputError(
+                        f"Reading {place} failed: {_summary(cause)}\n"
+                        "Nothing was changed. Once that is fixed, run the same command."
+                    ) from error
+                logger.warning("Skipping the damaged checkpoint %s: %s", place, _summary(cause))
         return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Keeps the steps that `newest` skipped, as STEP.damaged, out of the reach of `save`."""
+        for later in self.steps() if jax.process_index() == 0 else []:
+            if later > step:
+                _copy(self._directory / str(later), self._directory / f"{later}.damaged")
+                (self._directory / str(later)).rmtree()
 
     def _restore(self, step: int) -> Checkpoint:
         items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), notes=ocp.args.JsonRestore())
@@ -106,12 +137,39 @@ class BestKeeper:
     def __init__(self, directory: epath.Path) -> None:
         self._saved = Checkpoints(directory, keep=1)
         self.best = self._saved.newest()
+        self._saved.set_aside_after(self.best.step if self.best else 0)
 
     def offer(self, checkpoint: Checkpoint) -> None:
         """Saves the checkpoint's averaged weights if its notes rank it above all before it."""
         if checkpoint.notes.get("rank", []) > (self.best.notes["rank"] if self.best else []):
             self.best = checkpoint.averaged()
             self._saved.save(self.best)
+
+
+def forget_listings(path: epath.Path) -> None:
+    """gcsfs keeps a folder's listing for ever, and so would miss what other processes write."""
+    if is_remote(path):
+        backend.fsspec_backend.fs(path).invalidate_cache()
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.__cause__) if error.__cause__ else error
+
+
+def _is_damage(error: BaseException) -> bool:
+    """Whether a file is missing, or was read and makes no sense."""
+    kinds = FileNotFoundError | ValueError | LookupError | TypeError | AttributeError
+    return isinstance(error, kinds) and not _NOT_REACHED.search(str(error))
+
+
+def _copy(source: epath.Path, target: epath.Path) -> None:
+    """A bucket can't rename."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in source.iterdir():
+        if path.is_dir():
+            _copy(path, target / path.name)
+        else:
+            (target / path.name).write_bytes(path.read_bytes())
 
 
 def _checkpointer() -> ocp.Checkpointer:
@@ -131,7 +189,7 @@ def _checksum(arrays: dict[str, Any]) -> int:
     return checksum
 
 
-def _summary(error: Exception) -> str:
+def _summary(error: BaseException) -> str:
     """TensorStore follows its message with pages of its own source locations."""
     text = str(error).partition("\n")[0].partition(" [source locations")[0]
     return text[:600] or type(error).__name__

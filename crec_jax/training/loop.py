@@ -1,8 +1,9 @@
 """The training loop."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,9 +16,11 @@ from crec_jax.errors import Preempted
 from crec_jax.evaluation.run import Results
 from crec_jax.inference.workdir import PathLike, Workdir
 from crec_jax.storage.checkpoints import BestKeeper, Checkpoint, Checkpoints
+from crec_jax.storage.claim import claim, in_use
 from crec_jax.training.logs import RunLog
 from crec_jax.training.plan import Plan, plan_run
 from crec_jax.training.preemption import stop_requests
+from crec_jax.training.saver import Saver
 from crec_jax.training.state import (
     TrainState,
     first_state,
@@ -37,29 +40,34 @@ def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
     An LVLM's adapter gives no results here: `diagnose` measures it.
     """
     directory = Workdir(workdir)
+    found = directory.progress()
     plan = plan_run(with_added_keys(config), directory)
-    keeper = BestKeeper(directory.best)
-    if plan.resumed:  # The run may have died between this checkpoint and its copy in best/.
-        keeper.offer(plan.resumed)
-    if plan.start < plan.total:
+    if has_steps := plan.start < plan.total:
         batches = plan.task.batches(plan.run)
         state = replicate(_first_state(plan, batches))
-        _begin(plan, directory, state)
-        run_steps(plan, directory, state, batches, keeper)
-    elif jax.process_index() == 0:
-        directory.remove_partial_files()
-        logger.info("%s has finished its %d steps.", directory.path, plan.total)
-    return plan.task.finish(directory, keeper.best)
+    with _claimed(directory, found) as check_claim:  # Only now, with nothing left to refuse.
+        keeper = BestKeeper(directory.best)
+        checkpoints = Checkpoints(directory.checkpoints, config.train.keep_checkpoints)
+        checkpoints.set_aside_after(plan.start)
+        if plan.resumed:  # The run may have died between this checkpoint and its copy in best/.
+            keeper.offer(plan.resumed)
+        if has_steps:
+            _begin(plan, directory, state)
+            with Saver(checkpoints, keeper, check_claim) as saver:
+                run_steps(plan, directory, state, batches, saver)
+        else:
+            logger.info("%s has finished its %d steps.", directory.path, plan.total)
+        return plan.task.finish(directory, keeper.best)
 
 
 def run_steps(
-    plan: Plan, directory: Workdir, state: TrainState, batches: Any, keeper: BestKeeper
+    plan: Plan, directory: Workdir, state: TrainState, batches: Any, saver: Saver
 ) -> None:
     """Steps from `state` to the run's end."""
     config, (boundary, _) = plan.run.config, plan.run.stage_steps
     start, total = plan.start, plan.total
     train_step, stage_steps = plan.task.make_step(), np.array(plan.run.stage_steps, np.int32)
-    checkpoints = Checkpoints(directory.checkpoints, config.train.keep_checkpoints)
+    vocabulary = directory.vocabulary_note() if jax.process_index() == 0 else {}
     with (
         stop_requests(start) as must_stop,
         RunLog(directory.path, start, total, config.train.batch_size) as log,
@@ -69,6 +77,7 @@ def run_steps(
             raise Preempted("Stopped before training. The same command resumes the run.")
         for step, batch in enumerate(_profiled(log.watch(stream), config, directory), start + 1):
             state, scalars = train_step(state, batch, stage_steps)
+            saver.check()
             is_stopping = must_stop(step) and step < total
             is_judged = step % config.train.checkpoint_every == 0 or step in (boundary, total)
             is_logged = step % config.train.log_every == 0 or is_judged
@@ -85,19 +94,30 @@ def run_steps(
                 log.record(step, row)
             if saved:  # In this order, a kill at any point leaves what a restart can complete.
                 log.flush()
-                checkpoint = Checkpoint(step, state_to_arrays(saved), notes)
-                checkpoints.save(checkpoint)
-                keeper.offer(checkpoint)
+                saver.start(Checkpoint(step, state_to_arrays(saved), notes | vocabulary))
             if is_stopping:
+                saver.wait()
                 multihost_utils.sync_global_devices("saved")
                 raise Preempted(f"Saved step {step}. The same command resumes the run.")
 
 
+@contextlib.contextmanager
+def _claimed(directory: Workdir, found: Any) -> Iterator[Callable[[], None]]:
+    """`claim`, by the host that writes. `found` is the progress that the plan was made from."""
+    if jax.process_index() > 0:
+        yield lambda: None
+        return
+    with claim(directory.path) as check:
+        if directory.progress() != found:
+            raise in_use(directory.path)
+        directory.remove_partial_files()
+        yield check
+
+
 def _begin(plan: Plan, directory: Workdir, state: TrainState) -> None:
-    """The first writes to the workdir, once nothing is left to refuse."""
+    """Writes the files that describe the run."""
     if jax.process_index() > 0:
         return
-    directory.remove_partial_files()
     if not plan.resumed:
         plan.task.save(directory.path)
         directory.write_training_photos(plan.training_photos)

@@ -1,8 +1,12 @@
 """Works out what a run will do, and refuses a faulty one before anything is written or compiled."""
 
+import copy
 import dataclasses
+import hashlib
 import json
+import logging
 import zlib
+from collections.abc import Collection
 
 import jax
 import numpy as np
@@ -17,6 +21,8 @@ from crec_jax.training.tasks import AdapterTask, BoxTask
 from crec_jax.weights import Weights
 from input_pipeline.errors import InputError
 from input_pipeline.loader import Layout
+
+logger = logging.getLogger(__name__)
 
 # What may differ between hosts. Files may move, since the data has a fingerprint.
 _LOCAL = ("data.annotations", "data.images", "data.columns", "data.workers", "train.profile_steps")
@@ -53,7 +59,9 @@ def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
     layout = batch_layout(config)
     stored = run_to_resume(workdir)
     if stored:
+        config = _as_it_began(config, stored)
         check_same_config(config, stored.config, workdir)
+    logger.info("Reading the data.")
     task = (AdapterTask if config.family == "lvlm" else BoxTask)(config, layout, stored)
     run, photos = Run(config, task.stage_steps, task.fingerprint), task.photos
     resumed = parent = inherited = None
@@ -61,14 +69,25 @@ def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
         check_same_data(stored, task.fingerprint, workdir)
         resumed = newest_checkpoint(workdir)
         lengths = extended(task.stage_steps, stored.stage_steps, resumed.step)
-        run = run._replace(stage_steps=lengths, calibration=stored.calibration)
+        run = stored._replace(config=config, stage_steps=lengths)
     elif config.init_from:
         parent = _parent(config)
         _, inherited, notes = parent.read_best()
         run = run._replace(calibration=Calibration(**notes.get("calibration", {})))
         photos = photos | (parent.read_training_photos() or set())
+    logger.info("Preparing the model, and checking the photos of %s rows.", f"{task.rows:,}")
     task.open(workdir if stored else None, parent)
+    if resumed:
+        workdir.check_vocabulary(resumed.averaged())
+    digests = task.check_photos()
     check_hosts_agree(run, resumed.step if resumed else 0, workdir)
+    fingerprint = _photos_fingerprint(digests)
+    if run.photos_fingerprint not in ("", fingerprint):
+        raise InputError(
+            f"{workdir.path} was trained on other photos under these names. Give the same files, "
+            f"or a new --workdir with --config.init_from={workdir.path}."
+        )
+    run = run._replace(photos_fingerprint=fingerprint, base_revision=task.base_revision)
     return Plan(run, task, resumed, inherited, photos)
 
 
@@ -114,6 +133,23 @@ def run_to_resume(workdir: Workdir) -> Run | None:
             f"To go on from it, give a new --workdir and --config.init_from={workdir.path}."
         )
     return stored if has_checkpoints else None
+
+
+def _as_it_began(config: ConfigDict, stored: Run) -> ConfigDict:
+    """A preset may set a key that didn't exist when the run began. The run goes on without it."""
+    config, now, before = copy.deepcopy(config), flat_config(config), flat_config(stored.config)
+    for key in stored.predates:
+        if now.get(key, before[key]) != before[key] and not key.startswith(_MAY_CHANGE):
+            logger.warning("This run began before config.%s, and keeps %r.", key, before[key])
+            config.update_from_flattened_dict({key: before[key]})
+    return config
+
+
+def _photos_fingerprint(digests: Collection[str]) -> str:
+    """A sum, which is the same however the hosts share the photos out."""
+    hashes = b"".join(hashlib.sha256(digest.encode()).digest()[:8] for digest in digests)
+    mine = np.frombuffer(hashes, "<u4").reshape(-1, 2).sum(0, np.uint32)
+    return multihost_utils.process_allgather(mine).sum(0, np.uint32).tobytes().hex()
 
 
 def check_same_config(config: ConfigDict, stored: ConfigDict, workdir: Workdir) -> None:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -38,6 +38,8 @@ logger = logging.getLogger(__name__)
 class BoxTask:
     """Trains a `Family` on records, in two stages, and evaluates it."""
 
+    base_revision = ""
+
     def __init__(self, config: ConfigDict, layout: loader.Layout, stored: Run | None) -> None:
         """Reads the data. `stored` is the run that resumes."""
         self._config, self._layout = config, layout
@@ -61,8 +63,14 @@ class BoxTask:
             self.family = family_class(config).create(config, data.train, inherits)
         self.frozen, sizes = self.family.frozen, config.eval
         self._runner = Runner(self.family, sizes.photos_per_device, sizes.queries_per_device)
-        for rows in (data.train, data.holdout, *data.evaluation.values()):
-            check_photos(rows, self._layout.host, self._layout.hosts)
+
+    def check_photos(self) -> Collection[str]:
+        """Reads this host's share of the photos, and gives the training ones' names and digests."""
+        data, share = self.dataset, (self._layout.host, self._layout.hosts)
+        digests = check_photos(data.train, *share)
+        for rows in (data.holdout, *data.evaluation.values()):
+            check_photos(rows, *share)
+        return [f"{portable_key(photo)} {digest}" for photo, digest in digests.items()]
 
     def batches(self, run: Run) -> Any:
         """A picklable function from a step to this host's batch."""
@@ -116,7 +124,15 @@ class AdapterTask:
     def open(self, resumed: Workdir | None, parent: Workdir | None) -> None:
         if parent:
             adapter.check_same_module(self._config, parent.read_run().config)
-        self._lvlm = adapter.load_base(self._config)
+        earlier = resumed or parent
+        revision = earlier.read_run().base_revision if earlier else ""
+        self._lvlm = adapter.load_base(self._config, revision)
+        self.base_revision = self._lvlm.checkpoint.revision
+
+    def check_photos(self) -> Collection[str]:
+        photos = dict.fromkeys(unedited(side.photo) for pair in self._pairs for side in pair.sides)
+        share = list(photos)[self._layout.host :: self._layout.hosts]
+        return [f"{portable_key(photo)} {photo.digest()}" for photo in share]
 
     def batches(self, run: Run) -> Any:
         config = self._config

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from etils import epath
 
-from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
+from crec_jax.errors import InputError
+from crec_jax.storage.checkpoints import BestKeeper, Checkpoint, Checkpoints
 
 
 def checkpoint(step):
@@ -60,3 +61,36 @@ def test_a_damaged_later_step_does_not_push_out_a_whole_one(saved, tmp_path):
     (tmp_path / "20").mkdir()
     saved.save(checkpoint(11))
     assert saved.steps() == [10, 11]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        TimeoutError(),
+        OSError("Forbidden: 403"),
+        MemoryError(),
+        RuntimeError("Server disconnected"),
+        ValueError("PERMISSION_DENIED: Error reading gs://bucket/manifest.ocdbt"),
+        ValueError("UNAVAILABLE: All 32 retry attempts failed"),
+        ValueError("FAILED_PRECONDITION: Failed to read [OS error 5: EIO Input/output error]"),
+    ],
+)
+def test_a_failed_read_is_not_taken_for_damage(saved, tmp_path, monkeypatch, error):
+    def fail(*args):
+        raise Exception("Encountered error while reading array index") from error
+
+    monkeypatch.setattr(Checkpoints, "_restore", fail)
+    with pytest.raises(InputError, match=r"Reading .*10 failed"):
+        BestKeeper(epath.Path(tmp_path))
+    assert saved.steps() == [9, 10]
+
+
+def test_a_damaged_best_is_kept_when_a_worse_one_takes_its_place(saved, tmp_path):
+    for step in ("9", "10"):
+        (tmp_path / step / "notes/metadata").write_text("{")
+    files = {x.relative_to(tmp_path / "10"): x for x in (tmp_path / "10").rglob("*") if x.is_file()}
+    before = {name: file.read_bytes() for name, file in files.items()}
+    worse = Checkpoint(10, {"frozen": {"x": np.ones(1)}}, {"rank": [50]})
+    BestKeeper(epath.Path(tmp_path)).offer(worse)
+    assert {name: (tmp_path / "10.damaged" / name).read_bytes() for name in before} == before
+    assert saved.newest().notes == {"rank": [50]}

@@ -7,6 +7,7 @@ import pytest
 
 from crec_jax.config import load_config
 from crec_jax.diagnostics.suite import Pair, Side, write_suite
+from crec_jax.errors import InputError
 from crec_jax.inference.workdir import Workdir
 from crec_jax.lvlm.adapter import load_adapter
 from crec_jax.lvlm.inputs import PairBatches
@@ -14,6 +15,7 @@ from crec_jax.main import main
 from crec_jax.pretrained.hub import HubModel
 from crec_jax.pretrained.smolvlm import SmolVlm
 from crec_jax.storage.checkpoints import Checkpoints
+from crec_jax.training.loop import train_and_evaluate
 from input_pipeline.loader import Layout
 from input_pipeline.sources.scenes import make_scene
 from tests import lvlm
@@ -192,6 +194,27 @@ def test_another_module_is_neither_resumed_nor_inherited(folder, workdir, tmp_pa
     assert "binding.slots: 7 there, 3 now" in capsys.readouterr().err
     assert train(folder, tmp_path / "run", "binding.slots=3", f"init_from={workdir}") == 1
     assert "names another module" in capsys.readouterr().err
+
+
+def test_a_base_model_that_has_changed_is_refused(folder, workdir, capsys):
+    file = folder / "model/model.safetensors"
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-4] + bytes([whole[-4] ^ 1]) + whole[-3:])
+    try:
+        with pytest.raises(InputError, match="have changed"):
+            load_adapter(workdir)
+        assert train(folder, workdir) == 1
+        assert "have changed" in capsys.readouterr().err
+    finally:
+        file.write_bytes(whole)
+
+
+def test_a_run_without_a_pin_still_opens(workdir, tmp_path):
+    copy = Workdir(shutil.copytree(workdir, tmp_path / "copy"))
+    run = copy.read_run()
+    copy.write_run(run._replace(base_revision="", photos_fingerprint=""))
+    assert train_and_evaluate(run.config, copy.path) == {}
+    assert load_adapter(copy.path)[0] == run.config.lvlm.model
 
 
 def test_commands_that_need_boxes_point_to_diagnose(workdir, tmp_path, capsys):

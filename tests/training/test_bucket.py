@@ -5,14 +5,20 @@ import shutil
 import socket
 
 import fsspec
+import numpy as np
 import pytest
+import safetensors.numpy
 from etils import epath
 from etils.epath import backend, gpath
 from orbax.checkpoint._src.path import gcs_utils
 
+from crec_jax.errors import InputError
 from crec_jax.inference.workdir import TrainedModel
+from crec_jax.pretrained.cspdarknet import read_tensors
+from crec_jax.storage import claim
 from crec_jax.storage.checkpoints import Checkpoints
 from crec_jax.training.loop import train_and_evaluate
+from input_pipeline.files import write_atomically
 from tests import processes, tiny
 
 
@@ -23,7 +29,7 @@ class Bucket(fsspec.AbstractFileSystem):
 
     def __init__(self, root):
         super().__init__()
-        self.root = root
+        self.root, self.listings = root, {}
 
     def local(self, path):
         return self.root / self._strip_protocol(path)
@@ -37,6 +43,16 @@ class Bucket(fsspec.AbstractFileSystem):
         raise FileNotFoundError(path)
 
     def ls(self, path, detail=True, **_):
+        """As in gcsfs, a listing is kept until this process writes, or drops it."""
+        key = (self._strip_protocol(path), detail)
+        if key not in self.listings:
+            self.listings[key] = self._list(path, detail)
+        return self.listings[key]
+
+    def invalidate_cache(self, path=None):
+        self.listings = {}
+
+    def _list(self, path, detail):
         found = [self.info(path)]
         if found[0]["type"] == "directory":
             names = (f"{found[0]['name']}/{child.name}" for child in self.local(path).iterdir())
@@ -44,10 +60,12 @@ class Bucket(fsspec.AbstractFileSystem):
         return found if detail else [entry["name"] for entry in found]
 
     def rm_file(self, path):
+        self.invalidate_cache()
         if self.info(path)["type"] == "file":
             self.local(path).unlink()
 
     def rm(self, path, recursive=False, **_):
+        self.invalidate_cache()
         for name in self.find(path) if recursive and self.info(path) else [path]:
             self.rm_file(name)
 
@@ -60,14 +78,28 @@ class Bucket(fsspec.AbstractFileSystem):
             return io.BytesIO(place.read_bytes())
         if mode != "wb":
             pytest.fail(f"A bucket can't open a file in mode {mode}.")
-        place.parent.mkdir(parents=True, exist_ok=True)
-        return place.open(mode)
+        self.invalidate_cache()
+        return Upload(place)
+
+
+class Upload(io.BytesIO):
+    """An object appears whole, when it is closed."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.place = place
+
+    def close(self):
+        if not self.closed:
+            write_atomically(self.place, self.getvalue())
+        super().close()
 
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """The folder behind gs://bucket. Each way from epath and Orbax to Google is replaced."""
     store = Bucket(tmp_path)
+    monkeypatch.setattr(claim, "_BEAT", 0.05)
     monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
     monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", {"gcs": store}.__getitem__)
     monkeypatch.setattr(gcs_utils, "_get_bucket_info", lambda name: gcs_utils._BucketInfo())
@@ -94,3 +126,34 @@ def test_a_run_starts_resumes_and_loads_in_a_bucket(tiny_workdir, bucket, caplog
     shutil.copytree(tiny_workdir, bucket / "uploaded")
     assert TrainedModel.load("gs://bucket/uploaded").step == TrainedModel.load(tiny_workdir).step
     assert not [record for record in caplog.records if record.levelname != "INFO"]
+
+
+def test_a_reader_sees_the_checkpoints_that_another_process_adds(tiny_workdir, bucket):
+    run = processes.rewound(tiny_workdir, bucket / "run", 4)
+    assert TrainedModel.load("gs://bucket/run").step == 4
+    shutil.copytree(tiny_workdir / "checkpoints/6", run / "checkpoints/6")
+    assert TrainedModel.load("gs://bucket/run").step == 6
+
+
+def test_a_live_claim_refuses_a_second_run(bucket, monkeypatch):
+    monkeypatch.setattr(claim, "_MISSED_BEATS", 10_000)  # However slow the machine.
+    folder = epath.Path("gs://bucket/run")
+    with claim.claim(folder) as check:
+        with pytest.raises(InputError, match="Another run"), claim.claim(folder):
+            pass
+        check()
+    assert (bucket / "run/.claim").read_text() == ""
+
+
+def test_a_silent_runs_claim_is_taken_over_and_that_run_stops_if_it_wakes(bucket, monkeypatch):
+    monkeypatch.setattr(claim._Lease, "_beat", lambda lease: None)
+    folder = epath.Path("gs://bucket/run")
+    with claim.claim(folder) as stalled, claim.claim(folder) as restarted:
+        restarted()
+        with pytest.raises(InputError, match="Another run"):
+            stalled()
+
+
+def test_backbone_weights_are_read_from_a_bucket(bucket):
+    write_atomically(bucket / "w.safetensors", safetensors.numpy.save({"a": np.arange(3.0)}))
+    np.testing.assert_equal(read_tensors("gs://bucket/w.safetensors"), {"a": np.arange(3.0)})

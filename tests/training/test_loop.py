@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from crec_jax.errors import InputError, Preempted
 from crec_jax.inference.workdir import TrainedModel, Workdir
 from crec_jax.main import main
 from crec_jax.storage.checkpoints import Checkpoints
+from crec_jax.storage.claim import claim
 from crec_jax.training import loop, tasks
 from crec_jax.training.logs import RunLog
 from crec_jax.training.loop import train_and_evaluate
@@ -86,6 +88,7 @@ def test_a_damaged_checkpoint_is_reported_and_redone(copy, tiny_workdir, caplog)
         file.write_bytes(file.read_bytes()[:20])
     train_and_evaluate(tiny.config(), copy)
     assert f"damaged checkpoint {copy}/checkpoints/8" in caplog.text
+    assert (copy / "checkpoints/8.damaged/notes").is_dir()
     assert processes.outcome(copy) == processes.outcome(tiny_workdir)
 
 
@@ -125,3 +128,56 @@ def test_init_from_starts_a_new_run_from_the_best_weights(tiny_workdir, tmp_path
     photos = json.loads((tmp_path / "run/training_photos.json").read_text())
     assert set(photos) == Workdir(tiny_workdir).read_training_photos()
     assert len(photos) == 24
+
+
+def test_a_second_run_is_refused(halfway):
+    with claim(epath.Path(halfway)), pytest.raises(InputError, match="Another run is using"):
+        train_and_evaluate(tiny.config(), halfway)
+    assert saved(halfway).steps() == [4]
+
+
+def test_a_run_that_came_and_went_during_the_planning_is_noticed(halfway, copy, monkeypatch):
+    first_state = loop._first_state
+
+    def overtaken(*args):
+        (copy / "checkpoints/8").rename(halfway / "checkpoints/8")
+        return first_state(*args)
+
+    monkeypatch.setattr(loop, "_first_state", overtaken)
+    with pytest.raises(InputError, match="Another run is using"):
+        train_and_evaluate(tiny.config(), halfway)
+    assert saved(halfway).steps() == [4, 8]
+
+
+@pytest.mark.parametrize("failing", [6, 8])
+def test_steps_go_on_during_a_save_whose_failure_stops_the_run(halfway, monkeypatch, failing):
+    record, save, went_on = RunLog.record, Checkpoints.save, threading.Event()
+
+    def noted(log, step, values):
+        record(log, step, values)
+        if step == 7:
+            went_on.set()
+
+    def slow(checkpoints, checkpoint):
+        assert checkpoint.step < 6 or went_on.wait(processes.TIMEOUT)
+        if checkpoint.step == failing:
+            raise InputError("The disk is full.")
+        save(checkpoints, checkpoint)
+
+    monkeypatch.setattr(RunLog, "record", noted)
+    monkeypatch.setattr(Checkpoints, "save", slow)
+    with pytest.raises(InputError, match="disk is full"):
+        train_and_evaluate(tiny.config(), halfway)
+    assert saved(halfway).steps()[-1] == failing - 2
+    assert not (halfway / "results.json").exists()
+
+
+def test_another_vocabulary_of_the_same_length_is_refused(copy):
+    stored = json.loads((copy / "vocabulary.json").read_text())
+    (copy / "vocabulary.json").write_text(json.dumps(stored, indent=1))
+    TrainedModel.load(copy)
+    (copy / "vocabulary.json").write_text(json.dumps(stored | {"words": stored["words"][::-1]}))
+    with pytest.raises(InputError, match="not the one that these weights"):
+        TrainedModel.load(copy)
+    with pytest.raises(InputError, match="not the one that these weights"):
+        train_and_evaluate(tiny.config(), copy)

@@ -126,6 +126,22 @@ def test_other_rows(refusal, tmp_path):
     assert "other rows" in refusal()
 
 
+def test_other_photos_under_the_same_names(refusal, tmp_path):
+    Image.new("RGB", (10, 10), "red").save(tmp_path / "b.png")
+    assert "other photos" in refusal()
+
+
+def test_a_run_goes_on_without_a_key_that_came_after_it_began(workdir):
+    stored = json.loads((workdir / "config.json").read_text())
+    del stored["config"]["model"]["attention_dropout"], stored["photos_fingerprint"]
+    (workdir / "config.json").write_text(json.dumps(stored))
+    config = tiny.config("data.annotations=rows.csv", "model.attention_dropout=0.1")
+    for _ in range(2):
+        run = plan.plan_run(config, Workdir(workdir)).run
+        assert run.config.model.attention_dropout == 0
+        Workdir(workdir).write_run(run)
+
+
 def test_fewer_steps_than_are_done(refusal):
     assert "at step 4, past the 3" in refusal("--config.train.num_steps=3")
 
