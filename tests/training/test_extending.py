@@ -1,0 +1,63 @@
+"""Runs the examples of docs/extending.md, each in the place where that page puts it."""
+
+import inspect
+import json
+import pathlib
+import re
+import sys
+import textwrap
+
+import numpy as np
+from PIL import Image
+
+from crec_jax.inference.workdir import TrainedModel
+from crec_jax.models import backbones, losses
+from crec_jax.storage.checkpoints import Checkpoints
+from crec_jax.training import optimizer, step, tasks
+from crec_jax.training.loop import train_and_evaluate
+from input_pipeline.sources import layouts, read_annotations
+from tests import processes, tiny
+
+PAGE = (pathlib.Path(__file__).parents[2] / "docs/extending.md").read_text()
+BACKBONE, LOSS, TERM, OPTIMIZER, LAYOUT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+def run_in(module, code, name, monkeypatch):
+    scope = vars(module) | {"OPTIMIZERS": dict(optimizer.OPTIMIZERS)}
+    exec(code, scope)
+    monkeypatch.setattr(module, name, scope[name], raising=False)
+
+
+def test_a_new_backbone_loss_and_optimizer_train_and_resume(tmp_path, monkeypatch):
+    (tmp_path / "patches.py").write_text(BACKBONE)
+    monkeypatch.setattr(backbones, "__path__", [*backbones.__path__, str(tmp_path)])
+    run_in(losses, LOSS, "attention_entropy", monkeypatch)
+    end = "    return terms\n"
+    source = inspect.getsource(step._loss_terms).replace(end, textwrap.indent(TERM, "    ") + end)
+    run_in(step, source, "_loss_terms", monkeypatch)
+    run_in(optimizer, OPTIMIZER, "OPTIMIZERS", monkeypatch)
+    monkeypatch.setattr(tasks, "evaluate", lambda *args, **kwargs: {})
+    config = tiny.config("model.backbone=patches", "optimizer.name=lion", "data.holdout=0")
+
+    train_and_evaluate(config, run := tmp_path / "run")
+    rows = processes.metrics(run)
+    others = sum(rows[-1][f"loss_{name}"] for name in ("counterfactual", "contrastive", "word"))
+    extra = rows[-1]["loss"] - rows[-1]["loss_box"] - 2 * others
+    np.testing.assert_allclose(extra, 0.1 * rows[-1]["loss_entropy"], rtol=1e-3)
+    assert 0 < rows[-1]["loss_entropy"] < np.log(4) + 1e-5  # Four cells, at stride 8.
+    assert TrainedModel.load(run).weights["params/backbone/Conv_1/kernel"].shape == (8, 8, 3, 8)
+    stored = Checkpoints(run / "checkpoints").newest().arrays["opt_state"]
+    assert not any("/nu/" in key for key in stored)  # Lion keeps one moment.
+
+    train_and_evaluate(config, again := processes.rewound(run, tmp_path / "again", 6))
+    assert processes.metrics(again) == rows
+    del sys.modules[f"{backbones.__name__}.patches"]
+
+
+def test_a_new_layout_is_read(tmp_path, monkeypatch):
+    run_in(layouts, LAYOUT, "LAYOUTS", monkeypatch)
+    Image.new("RGB", (40, 30)).save(tmp_path / "a.png")
+    row = {"shot": "a.png", "remark": "red ball", "rect": [5, 6, 10, 20]}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row) + "\n")
+    (record,) = read_annotations([tmp_path / "rows.jsonl"])
+    assert (record.query, record.box) == (("red", "ball"), (5, 6, 15, 26))
