@@ -178,7 +178,7 @@ class Examination:
         if not any(are_right) and not any(edit.is_factor for edit in case.edits):
             maps *= 0  # The same wrong answer twice tells nothing apart.
         # Maps over unrelated photos can't be added, unless the region is in the same place.
-        elif pair.photo == edited.unedited(second.photo) or np.allclose(*regions):
+        elif pair.photo == edited.unedited(second.photo) or np.allclose(regions[0], regions[1]):
             mirrors = sum(isinstance(side.photo, edited.Mirrored) for side in (first, second))
             maps = afc.join_sides(maps, are_right, mirrors == 1)
         maps = _scaled(maps.clip(0) if method == "gradcam" else maps)[0]

@@ -71,8 +71,9 @@ class CRecFamily:
         """The network, with the config's values as plain fields."""
         model = self.config.model
         fields = {f.name: model[f.name] for f in dataclasses.fields(CRec) if f.name in model}
+        fields.update(backbone=build_backbone(model), word_width=self.word_width)
         return CRec(
-            **fields | {"backbone": build_backbone(model), "word_width": self.word_width},
+            **fields,
             vocabulary_size=len(self.vocabulary),
             dtype=compute_dtype(self.config.dtype),
             design=Design.of(self.config.binding),

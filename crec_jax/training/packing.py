@@ -40,7 +40,7 @@ class Packed(struct.PyTreeNode):
 
     def named(self) -> Weights:
         """Each weight under its path."""
-        weights = {}
+        weights: Weights = {}
         for name, group in self.members:
             vector, ends = self.arrays[name].ravel(), np.cumsum([math.prod(s) for _, s in group])
             parts = vector.__array_namespace__().split(vector, ends[:-1].tolist())
