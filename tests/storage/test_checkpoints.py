@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from etils import epath
@@ -94,3 +97,19 @@ def test_a_damaged_best_is_kept_when_a_worse_one_takes_its_place(saved, tmp_path
     BestKeeper(epath.Path(tmp_path)).offer(worse)
     assert {name: (tmp_path / "10.damaged" / name).read_bytes() for name in before} == before
     assert saved.newest().notes == {"rank": [50]}
+
+
+def test_damage_gives_a_python_caller_one_line(tmp_path):
+    """Its own process, since pytest catches what Python would print."""
+    rng = np.random.default_rng(0)  # Arrays that compress well would be stored in the index.
+    arrays = {"params": {f"x{i}": rng.random(1000) for i in range(200)}}
+    Checkpoints(epath.Path(tmp_path)).save(Checkpoint(1, arrays, {}))
+    for file in tmp_path.glob("1/arrays/ocdbt.process_0/d/*"):
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    script = (
+        "import sys, time; from etils import epath; from crec_jax.storage import checkpoints; "
+        "checkpoints.Checkpoints(epath.Path(sys.argv[1])).newest(); time.sleep(0.5)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert "damaged checkpoint" in line
