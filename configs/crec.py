@@ -2,6 +2,9 @@
 
 from ml_collections import ConfigDict
 
+# A folder, or a hub name with an optional revision.
+OWLVIT = "google/owlvit-base-patch32@cbc355fb364588351c5d51c7f74465e8e7ec6f72"
+
 
 def get_config(preset: str = "") -> ConfigDict:
     """The defaults, which train a small model on the built-in scenes, under a preset's changes."""
@@ -9,6 +12,8 @@ def get_config(preset: str = "") -> ConfigDict:
         "": lambda config: None,
         "scenes_long": scenes_long,
         "small": small,
+        "pretrained": pretrained,
+        "pretrained_tuned": pretrained_tuned,
         "refcoco": paper,
         "refcoco+": paper,
         "refcocog": paper,
@@ -50,6 +55,7 @@ def defaults() -> ConfigDict:
     scenes.train = 6000  # With 0, --annotations is required.
     scenes.val = 500
     scenes.pairs = 8  # On each scene.
+    scenes.anchor_share = 0.0  # Of the training pairs, kept for edits of a relation's object.
     scenes.seed = 0
 
     config.model = model = ConfigDict()
@@ -57,9 +63,11 @@ def defaults() -> ConfigDict:
     model.backbone_widths = (16, 32, 48, 64)  # The stem, then each stage; each halves the map.
     model.backbone_depths = (1, 1, 1)
     model.scales = 2  # How many of the last stages are fused with the query: the paper's K.
-    model.backbone_weights = ""  # cspdarknet_coco.pth, or the same as .safetensors.
-    model.freeze_backbone = False  # All but the last CSP block and SPPF.
-    model.word_vectors = "learned"  # Or frozen: a GloVe text file, "bert", or "bert:NAME".
+    model.backbone_weights = ""  # cspdarknet_coco.pth or .safetensors; for "owlvit", a hub name.
+    model.freeze_backbone = False  # CSPDarkNet's last CSP block and SPPF train all the same.
+    model.cache_features = False  # Runs a frozen "owlvit" once for each photo, not in every step.
+    model.feature_dropout = 0.0  # Of the embeddings that "owlvit" gives.
+    model.word_vectors = "learned"  # Or frozen: a GloVe text file, "bert" or "owlvit".
     model.word_width = 32  # Of learned vectors; frozen ones bring their own.
     model.text_width = 32
     model.text_heads = 2
@@ -71,6 +79,8 @@ def defaults() -> ConfigDict:
     model.alpha_box = 1.0
     model.alpha_counterfactual = 0.25
     model.counterfactual_hidden = 64
+    model.word_evidence = False  # Not in the paper: each word is also sought in the whole photo.
+    model.word_head = False  # Not in the paper: names the wrong word, and changes nothing else.
 
     config.loss = loss = ConfigDict()
     loss.counterfactual_weight = 2.0
@@ -130,9 +140,15 @@ def scenes_long(config: ConfigDict) -> None:
     config.train.update(epochs=(1.0, 9.0), num_steps=4000, checkpoint_every=1000)
 
 
+def without_scenes(config: ConfigDict) -> None:
+    """Turns the scenes off, with what only they use."""
+    config.scenes.update(train=0, anchor_share=0.0)
+    config.model.word_evidence = False
+
+
 def real_photos(config: ConfigDict) -> None:
     """What every preset for real data shares."""
-    config.scenes.train = 0
+    without_scenes(config)
     config.data.max_words = 15
     config.model.scales = 3
     config.train.epochs = (40.0, 20.0)
@@ -147,6 +163,40 @@ def small(config: ConfigDict) -> None:
     config.model.update(word_width=64, width=48, dropout=0.1)
     config.optimizer.learning_rate = 5e-3
     config.train.update(epochs=(20.0, 2.0), batch_size=64)
+
+
+def pretrained(config: ConfigDict) -> None:
+    """The paper's network on a frozen OWL-ViT, which downloads by name and is cached."""
+    real_photos(config)
+    config.data.update(image_size=512, min_scale=1.0, holdout=0.04)
+    config.model.update(
+        backbone="owlvit",
+        backbone_weights=OWLVIT,
+        freeze_backbone=True,
+        cache_features=True,
+        feature_dropout=0.3,
+        scales=2,
+        word_vectors="owlvit",
+        text_width=64,
+        text_heads=4,
+        dropout=0.1,
+        attention_dropout=0.1,
+        width=64,
+        word_head=True,
+    )
+    config.loss.word_weight = 0.0
+    config.optimizer.update(learning_rate=5e-3, weight_decay=0.1)
+    config.train.update(epochs=(40.0, 2.0), checkpoint_every=1000)
+    config.eval.update(photos_per_device=8, queries_per_device=32)
+
+
+def pretrained_tuned(config: ConfigDict) -> None:
+    """The same for an accelerator: OWL-ViT sees augmented photos, and trains at a lower rate."""
+    pretrained(config)
+    config.data.update(min_scale=0.7, workers=8)
+    config.model.update(freeze_backbone=False, cache_features=False)
+    # Muon's work on the tower's matrices would be several times that of the model itself.
+    config.optimizer.update(name="adam", learning_rate=2e-3, rate_multipliers=("backbone=0.005",))
 
 
 def paper(config: ConfigDict) -> None:
@@ -164,6 +214,7 @@ def paper(config: ConfigDict) -> None:
         dropout=0.1,
         attention_dropout=0.1,
         width=512,
+        word_head=True,
     )
     config.loss.word_weight = 0.0
     config.optimizer.update(name="adam", learning_rate=1e-4, weight_decay=0.0, schedule="steps")
@@ -176,8 +227,7 @@ def photos(config: ConfigDict) -> None:
     real_photos(config)
     config.family = "photos"
     config.photos = head = ConfigDict()  # In place of `config.model`.
-    # A folder, or a hub name with an optional revision.
-    head.owlvit = "google/owlvit-base-patch32@cbc355fb364588351c5d51c7f74465e8e7ec6f72"
+    head.owlvit = OWLVIT
     head.siglip = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
     head.image_side = 512  # What OWL-ViT sees.
     head.num_candidates = 32
@@ -197,7 +247,7 @@ def photos(config: ConfigDict) -> None:
 def lvlm(config: ConfigDict) -> None:
     """The binding module in a frozen LVLM. `--annotations` is a suite from `pairs`."""
     config.family = "lvlm"
-    config.scenes.train = 0
+    without_scenes(config)
     config.lvlm = host = ConfigDict()  # In place of `config.model` and `config.loss`.
     host.model = "HuggingFaceTB/SmolVLM-256M-Instruct"
     host.layer = 28  # The module sits before this decoder layer, of 0 to 29.

@@ -20,6 +20,11 @@ _ADDED = {
     "data.columns": "",
     "model.backbone": "cspdarknet",
     "model.attention_dropout": 0.0,
+    "model.cache_features": False,
+    "model.feature_dropout": 0.0,
+    "model.word_evidence": False,
+    "model.word_head": False,
+    "scenes.anchor_share": 0.0,
     "optimizer.rate_multipliers": (),
     "train.batch_norm": "global",
 }
@@ -67,6 +72,7 @@ _POSITIVE = [
 ]
 _AT_MOST_ONE = [
     "data.min_scale",
+    "scenes.anchor_share",
     "model.alpha_box",
     "model.alpha_counterfactual",
     "photos.alpha",
@@ -75,6 +81,7 @@ _AT_MOST_ONE = [
 _BELOW_ONE = [
     "data.holdout",
     "model.dropout",
+    "model.feature_dropout",
     "model.attention_dropout",
     "photos.dropout",
     "photos.word_dropout",

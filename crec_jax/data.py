@@ -49,9 +49,10 @@ def read_records(
             "This model is for real photos: give --annotations FILE and --images FOLDER."
         )
     scenes = config.scenes
+    shares = {"train": scenes.get("anchor_share", 0.0), "val": 0.0}
     return [
         record
-        for split in ("train", "val")
+        for split, share in shares.items()
         if split in scene_splits
-        for record in scene_records(split, scenes[split], scenes.pairs, scenes.seed)
+        for record in scene_records(split, scenes[split], scenes.pairs, scenes.seed, share)
     ]

@@ -7,6 +7,7 @@ from crec_jax.config import flat_config, load_config, stored_config
 from input_pipeline.errors import InputError
 
 PRESETS = ["", "scenes_long", "small", "refcoco", "refcoco+", "refcocog", "photos", "lvlm"]
+PRESETS += ["pretrained", "pretrained_tuned"]
 
 
 @pytest.mark.parametrize("preset", PRESETS)

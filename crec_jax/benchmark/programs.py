@@ -60,9 +60,10 @@ def programs_of(config: ConfigDict, on: Sequence[Any]) -> list[Program]:
 
 def _family(config: ConfigDict, records: list[Record]) -> Family:
     """A family on frozen encoders runs them once, here, for the shapes of their features."""
-    if config.family == "grid":
-        return random_family(config)
-    family = family_class(config).create(config, records, None)
+    is_grid = config.family == "grid"
+    family = (
+        random_family(config) if is_grid else family_class(config).create(config, records, None)
+    )
     with devices.assuming(devices.Target("cpu")):
         family.prepare([records[0].photo], [row.query for row in records], store=False)
     return family

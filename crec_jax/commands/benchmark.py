@@ -59,6 +59,10 @@ def _time(config: ConfigDict, args: argparse.Namespace) -> tuple[dict[str, Any],
             f"config.family is {config.family!r}; the benchmark times only 'grid' configs. "
             "Use --only=photos, or --lower-for."
         )
+    if config.model.cache_features:
+        raise InputError(
+            "The benchmark times the backbone too: give --config.model.cache_features=False."
+        )
     if args.repeats < 1:
         raise InputError(f"--repeats is {args.repeats}; it must be at least 1.")
     from crec_jax.benchmark.run import run_benchmark, tables

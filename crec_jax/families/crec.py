@@ -12,7 +12,9 @@ from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from crec_jax.devices import compute_dtype
+from crec_jax.families.detections import DetectionFeaturizer, DetectionStore
 from crec_jax.models.backbones import build_backbone
+from crec_jax.models.backbones.owlvit import OwlVit
 from crec_jax.models.binding import Design
 from crec_jax.models.crec import CRec
 from crec_jax.models.localization import grid_loss
@@ -20,6 +22,7 @@ from crec_jax.models.outputs import Outputs
 from crec_jax.pretrained import word_vectors
 from crec_jax.weights import Variables
 from input_pipeline.errors import InputError
+from input_pipeline.featurizer import Featurizer
 from input_pipeline.files import write_atomically
 from input_pipeline.pixels import PixelFeaturizer
 from input_pipeline.records import Photo, Record
@@ -43,6 +46,7 @@ class CRecFamily:
     @classmethod
     def create(cls, config: ConfigDict, records: Sequence[Record], parent: Self | None) -> Self:
         """Builds the vocabulary. A parent's words keep their numbers, and so their vectors."""
+        _check_cache(config)
         _check_sizes(config)
         source, words = config.model.word_vectors, words_of(records)
         if parent:
@@ -80,9 +84,22 @@ class CRecFamily:
         )
 
     @functools.cached_property
-    def featurizer(self) -> PixelFeaturizer:
-        """Letterboxes photos and numbers words."""
+    def detections(self) -> DetectionStore | None:
+        """The frozen backbone and its cache, if the config asks for one."""
+        config = self.config
+        if not config.model.cache_features:
+            return None
+        return DetectionStore(config.model.backbone_weights, config.data.image_size, config.dtype)
+
+    @functools.cached_property
+    def featurizer(self) -> Featurizer:
+        """Numbers words, and letterboxes photos or reads their cached features."""
         data, binds = self.config.data, self.config.binding.kind != "none"
+        if store := self.detections:
+            sizes = data.image_size, data.max_words
+            return DetectionFeaturizer(
+                self.vocabulary, *sizes, data.flip, store.cache, store.keys, store.held
+            )
         return PixelFeaturizer(
             self.vocabulary, data.image_size, data.max_words, data.min_scale, data.flip, binds
         )
@@ -96,7 +113,9 @@ class CRecFamily:
     def prepare(
         self, photos: Sequence[Photo], queries: Sequence[Words], store: bool = True
     ) -> None:
-        """This family caches nothing."""
+        """Runs a cached backbone on the photos that it hasn't seen."""
+        if self.detections:
+            self.detections.prepare(photos, store)
 
     def load_pretrained(self, variables: Variables) -> Variables:
         """Puts in the backbone's weights and the word vectors that the config names."""
@@ -115,15 +134,35 @@ class CRecFamily:
 
 
 def _check_sizes(config: ConfigDict) -> None:
-    model, stride = config.model, build_backbone(config.model).strides[-1]
+    model, backbone = config.model, build_backbone(config.model)
     multiples = {
-        "data.image_size": (config.data.image_size, stride),
+        "data.image_size": (config.data.image_size, backbone.strides[-1]),
         "model.width": (model.width, 2),
         "model.text_width": (model.text_width, model.text_heads),
     }
     for key, (value, factor) in multiples.items():
         if value % factor:
             raise InputError(f"config.{key} is {value}; it must be a multiple of {factor}.")
+    if isinstance(backbone, OwlVit):
+        side, largest = config.data.image_size, backbone.tower.grid * backbone.tower.patch
+        if side > largest:
+            raise InputError(
+                f"config.data.image_size is {side}; this backbone takes {largest} at most."
+            )
+
+
+def _check_cache(config: ConfigDict) -> None:
+    model = config.model
+    needs = {
+        "model.backbone=owlvit": model.backbone == "owlvit",
+        "model.freeze_backbone=True": model.freeze_backbone,
+        "binding.kind=none": config.binding.kind == "none",
+    }
+    if model.cache_features and (unmet := [key for key, is_met in needs.items() if not is_met]):
+        raise InputError(
+            f"Cached features need config.{unmet[0]}. Give --config.model.cache_features=False to "
+            "run the backbone in every step."
+        )
 
 
 def _pretrained_backbone(model: ConfigDict) -> Variables:

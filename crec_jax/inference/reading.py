@@ -31,6 +31,7 @@ class Reading:
     candidates: Float[np.ndarray, "N 4"] | None = None
     regions: Float[np.ndarray, "N 4"] | None = None
     attention: Float[np.ndarray, " N"] | None = None
+    blame_logits: Float[np.ndarray, " L"] | None = None  # In place of `word_logits`, to name one.
 
     def blanked(self) -> Self:
         """For a featureless photo, in which nothing is found."""
@@ -39,7 +40,7 @@ class Reading:
     def blame(self) -> list[tuple[str, float]]:
         """Each word that was weighed, with the chance that it is the wrong one if any is."""
         places = np.flatnonzero(~np.isnan(self.word_logits))
-        logits = self.word_logits[places]
+        logits = (self.word_logits if self.blame_logits is None else self.blame_logits)[places]
         shares = np.exp(logits - np.logaddexp.reduce(logits))
         return [(self.words[i], float(share)) for i, share in zip(places, shares, strict=True)]
 
@@ -49,7 +50,7 @@ class Reading:
         """The verdict at this threshold."""
         probability = float(calibration.match_probability(np.array(self.logit)))
         found = probability >= threshold
-        worst = self.words[np.nan_to_num(self.word_logits, nan=-np.inf).argmax()]
+        worst, _ = max(self.blame(), key=lambda item: item[1], default=(self.words[0], 0))
         return Result(
             query=self.query,
             found=found,
@@ -92,7 +93,8 @@ def read_queries(
             float(said.logit[row]),
             np.pad(logits, (0, len(words) - len(logits)), constant_values=np.nan),
             said.regions[row] if said.has_candidates[row] else None,
-            *((said.regions[row], said.attention[row]) if with_attention else ()),
+            *((said.regions[row], said.attention[row]) if with_attention else (None, None)),
+            said.blame_logits[row],
         )
 
 

@@ -23,6 +23,7 @@ class Answers(NamedTuple):
     confidence: Float[np.ndarray, " R"]  # The box head's, from 0 to 1.
     logit: Float[np.ndarray, " R"]  # The uncalibrated log-odds of a counterfactual.
     word_logits: Float[np.ndarray, "R L"]  # The same, if told that this word was the edited one.
+    blame_logits: Float[np.ndarray, "R L"]  # Highest for the word that is most likely wrong.
     word_mask: Bool[np.ndarray, "R L"]  # False for padding, and for words the model doesn't know.
     attention: Float[np.ndarray, "R N"]
     regions: Float[np.ndarray, "R N 4"]  # What `attention` is spread over.
@@ -126,6 +127,7 @@ def _answer(
         confidence=jax.nn.sigmoid(outputs.box_logits.max(-1)),  # type: ignore[arg-type]
         logit=counterfactual_logit(outputs.word_logits, query["word_mask"]),  # type: ignore[arg-type]
         word_logits=outputs.word_logits,
+        blame_logits=outputs.word_logits if outputs.blame_logits is None else outputs.blame_logits,
         word_mask=query["word_mask"],  # type: ignore[arg-type]
         attention=outputs.attention,
         regions=outputs.boxes if outputs.regions is None else outputs.regions,

@@ -10,7 +10,7 @@ from crec_jax.models.backbones import Backbone
 from crec_jax.models.binding import Binding, Design, bind_query, with_coverage
 from crec_jax.models.convolution import Maps
 from crec_jax.models.fusion import DualBranchFusion, mean_over_words
-from crec_jax.models.heads import BoxHead, CounterfactualHead, decode_grid
+from crec_jax.models.heads import BoxHead, CounterfactualHead, WordEvidence, WordHead, decode_grid
 from crec_jax.models.language import TextEncoder
 from crec_jax.models.layers import ConvUnit
 from crec_jax.models.neck import EarlyFusion, Neck
@@ -33,6 +33,8 @@ class CRec(nn.Module):
     alpha_box: float
     alpha_counterfactual: float
     counterfactual_hidden: int
+    word_evidence: bool
+    word_head: bool
     dtype: jnp.dtype
     design: Design | None = None  # Of the binding module.
 
@@ -57,6 +59,8 @@ class CRec(nn.Module):
         )
         self.box_head = BoxHead()
         self.counterfactual_head = CounterfactualHead(self.counterfactual_hidden)
+        self.evidence = WordEvidence() if self.word_evidence else None
+        self.blame = WordHead(self.counterfactual_hidden) if self.word_head else None
         self.contrast = nn.Dense(self.text_width)
         self.binding = Binding(self.design) if self.design else None
 
@@ -68,10 +72,18 @@ class CRec(nn.Module):
 
     def encode_photos(self, photo: Mapping[str, Array], train: bool) -> list[Maps]:
         """The backbone, and the photo's side of early fusion."""
-        image = photo["image"].astype(jnp.float32) / 255  # It travels as uint8, in fewer bytes.
-        maps = self.backbone(image.astype(self.dtype), train)
-        maps = [project(x, train) for project, x in zip(self.project, maps, strict=True)]
-        return with_coverage(maps, photo) if self.binding else maps
+        if "image" in photo:
+            image = photo["image"].astype(jnp.float32) / 255  # It travels as uint8, in fewer bytes.
+            given = self.backbone(image.astype(self.dtype), train)
+        else:
+            given = self.backbone.from_cache(photo, train)
+        given = [x.astype(self.dtype) for x in given]
+        maps = [project(x, train) for project, x in zip(self.project, given, strict=True)]
+        if self.binding:
+            maps = with_coverage(maps, photo)
+        if self.backbone.gives_boxes:
+            maps[-1] = jnp.concatenate([maps[-1], given[-1][..., -4:]], -1)
+        return maps
 
     def embed_queries(self, query: Mapping[str, Array], train: bool) -> Float[Array, "*B C"]:
         """F_t."""
@@ -82,7 +94,9 @@ class CRec(nn.Module):
         tokens, word_mask = query["tokens"], query["word_mask"]
         text = self.text(tokens, word_mask, train)
         words = self.text(tokens[..., None], word_mask[..., None], train)  # F_a, for every word.
-        unbound, streams = text, None
+        unbound, streams, start = text, None, None
+        if self.backbone.gives_boxes:
+            features, start = [*features[:-1], features[-1][..., :-4]], features[-1][..., -4:]
         if self.binding:
             features, text, words, streams = bind_query(self.binding, features, text, words)
         maps = [fuse(x, text, train) for fuse, x in zip(self.early, features, strict=True)]
@@ -91,14 +105,22 @@ class CRec(nn.Module):
             grid.reshape(*text.shape[:2], -1, self.width), text, words, word_mask, train
         )
         raw = self.box_head(fused.for_box.reshape(grid.shape), train)
+        if start is not None:
+            raw += jnp.pad(start[:, None], [(0, 0)] * 4 + [(0, 1)])  # The confidence has none.
         boxes, box_logits, cells = decode_grid(raw, self.backbone.strides[-1])
+        for_words, blame = fused.for_words, None
+        if self.evidence:
+            for_words += self.evidence(features[-1], words, box_logits)
+        if self.blame:
+            blame = self.blame(for_words, features[-1], words, text, box_logits)
         return Outputs(
             boxes=boxes,
             box_logits=box_logits,
-            word_logits=self.counterfactual_head(fused.for_words),
+            word_logits=self.counterfactual_head(for_words),
             fusion=self.contrast(mean_over_words(fused.for_words, word_mask).astype(jnp.float32)),
             text=unbound.astype(jnp.float32),
             attention=fused.attention,
             regions=cells,
             streams=streams,
+            blame_logits=blame,
         )

@@ -1,6 +1,7 @@
-"""The box head and the counterfactual head, which share nothing."""
+"""The box head and the counterfactual head, which share nothing, and two aids to the latter."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -8,6 +9,7 @@ from crec_jax.models.convolution import Maps
 from crec_jax.models.layers import ConvUnit
 
 _MAX_LOG_SIZE = 10.0  # Keeps exp, and the areas built on it, finite.
+_EVIDENCE_HEADS, _EVIDENCE_WIDTH = 4, 8
 
 
 class BoxHead(nn.Module):
@@ -34,6 +36,57 @@ class CounterfactualHead(nn.Module):
         hidden = nn.relu(nn.Dense(self.hidden, name="hidden")(pooled.astype(jnp.float32)))
         logits = nn.Dense(2, name="out")(hidden)
         return logits[..., 1] - logits[..., 0]
+
+
+class WordEvidence(nn.Module):
+    """How well each word alone fits the photo's best cell, and the chosen box. Not in the paper.
+
+    Fusion sees the photo through the whole query, which hides what lies away from its object.
+    """
+
+    @nn.compact
+    def __call__(
+        self,
+        photo: Float[Array, "P H W C"],
+        words: Float[Array, "P Q L D"],
+        box_logits: Float[Array, "P Q N"],
+    ) -> Float[Array, "P Q L C"]:
+        width = photo.shape[-1]
+
+        def project(x: Array, name: str) -> Array:
+            y = nn.Dense(_EVIDENCE_HEADS * _EVIDENCE_WIDTH, dtype=x.dtype, name=name)(x)
+            return y.reshape(*x.shape[:-1], _EVIDENCE_HEADS, _EVIDENCE_WIDTH)
+
+        keys = project(photo.reshape(len(photo), -1, width), "keys")
+        scores = jnp.einsum("pqlhc,pnhc->pqlhn", project(words, "queries"), keys)
+        chosen = nn.softmax(jax.lax.stop_gradient(box_logits)).astype(scores.dtype)
+        fits = jnp.concatenate([scores.max(-1), jnp.einsum("pqlhn,pqn->pqlh", scores, chosen)], -1)
+        # From zero, so that it can join a trained model without changing its answers.
+        out = nn.Dense(width, dtype=fits.dtype, kernel_init=nn.initializers.zeros, name="out")
+        return out(fits * _EVIDENCE_WIDTH**-0.5)
+
+
+class WordHead(nn.Module):
+    """Says which word of a counterfactual is the wrong one. Not in the paper.
+
+    No gradient leaves it, so the rest of the network trains as it would without it.
+    """
+
+    hidden: int
+
+    @nn.compact
+    def __call__(
+        self,
+        fused: Float[Array, "P Q L C"],
+        photo: Float[Array, "P H W C"],
+        words: Float[Array, "P Q L D"],
+        text: Float[Array, "P Q D"],
+        box_logits: Float[Array, "P Q N"],
+    ) -> Float[Array, "P Q L"]:
+        fused, photo, words, text = jax.lax.stop_gradient((fused, photo, words, text))
+        evidence = WordEvidence(name="evidence")(photo, words, box_logits)
+        seen = jnp.concatenate([fused, evidence, words, words * text[:, :, None]], -1)
+        return CounterfactualHead(self.hidden, name="judge")(seen)
 
 
 def decode_grid(

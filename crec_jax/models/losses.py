@@ -43,6 +43,15 @@ def word_loss(
     return jax.nn.softplus(any_word) - jnp.where(is_counterfactual, edited, 0)
 
 
+def blame_loss(
+    blame_logits: Float[Array, "P Q L"],
+    word_mask: Bool[Array, "P Q L"],
+    attribute: Int[Array, "P Q"],
+) -> PerQuery:
+    """Cross-entropy over the words of a query that is known to be counterfactual."""
+    return -_at(jax.nn.log_softmax(jnp.where(word_mask, blame_logits, MASKED)), attribute)
+
+
 def contrastive_loss(
     fusion: Float[Array, "P Q C"],
     text: Float[Array, "P Q C"],

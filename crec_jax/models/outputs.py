@@ -28,6 +28,8 @@ class Outputs(NamedTuple):
     # The area behind each of the N answers, where that isn't its box: a grid's cells.
     regions: Float[Array, "P Q N 4"] | None = None
     streams: Float[Array, "P Q 3 D"] | None = None  # The binding module's, for its regularisers.
+    # Which word is the wrong one, from a model that has a head for that. Else `word_logits` say.
+    blame_logits: Float[Array, "P Q L"] | None = None
 
 
 def weigh_words(

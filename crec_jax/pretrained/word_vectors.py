@@ -1,23 +1,30 @@
-"""Frozen word vectors, from a GloVe text file or from BERT's embedding table."""
+"""Frozen word vectors, from a GloVe text file, BERT's embedding table or OWL-ViT's text tower."""
 
 from collections.abc import Collection
 
+import jax
 import numpy as np
+import tokenizers
 from etils import epath
 
-from crec_jax.pretrained import hub
+from crec_jax.pretrained import hub, owlvit
+from crec_jax.storage.cache import content_key, user_cache
 from input_pipeline.errors import InputError
 from input_pipeline.text import split_words
 
 BERT = "google-bert/bert-base-uncased"
+OWLVIT = "google/owlvit-base-patch32@cbc355fb364588351c5d51c7f74465e8e7ec6f72"
 
 # Beside the data's own words, so that the model understands words that users bring later.
 COMMON_WORDS = 20_000
 
+_WORDS_AT_ONCE = 128
+_PIECES = (1, 5)  # A word is padded or cut to one of these lengths, each of which is a compile.
+
 
 def missing(source: str) -> str:
     """What to say if `config.model.word_vectors` names a file that isn't there."""
-    if source == "learned" or _is_bert(source) or epath.Path(source).expanduser().is_file():
+    if source == "learned" or _model_of(source) or epath.Path(source).expanduser().is_file():
         return ""
     return (
         f"{source} is missing: give its path as --config.model.word_vectors=FILE. GloVe is at "
@@ -28,13 +35,16 @@ def missing(source: str) -> str:
 
 def read_word_vectors(source: str, words: Collection[str]) -> dict[str, np.ndarray]:
     """Vectors for those of `words` that have one, and for the source's commonest words."""
-    if _is_bert(source):
+    if _model_of(source) == "bert":
         return _from_bert(source.partition(":")[2] or BERT, words)
+    if _model_of(source) == "owlvit":
+        return _from_owlvit(source.partition(":")[2] or OWLVIT, words)
     return _from_glove(epath.Path(source).expanduser(), set(words))
 
 
-def _is_bert(source: str) -> bool:
-    return source.partition(":")[0] == "bert"
+def _model_of(source: str) -> str:
+    kind = source.partition(":")[0]
+    return kind if kind in ("bert", "owlvit") else ""
 
 
 def _is_plain(word: str) -> bool:
@@ -87,3 +97,34 @@ def _from_bert(name: str, words: Collection[str]) -> dict[str, np.ndarray]:
         for word, ids in zip(wanted, spelled, strict=True)
         if ids and tokenizer.unk_token_id not in ids
     }
+
+
+def _from_owlvit(name: str, words: Collection[str]) -> dict[str, np.ndarray]:
+    """Each word alone through the text tower, so that words for like things are close."""
+    model = hub.HubModel.named(name)
+    tokenizer = owlvit.load_tokenizer(model)
+    pieces = tokenizer.get_vocab()  # Numbered as they were merged, the commonest first.
+    whole = [x.removesuffix("</w>") for x in sorted(pieces, key=pieces.get) if x.endswith("</w>")]
+    common = [word for word in whole if word.isascii() and _is_plain(word)][:COMMON_WORDS]
+    wanted = list(dict.fromkeys([*words, *common]))
+    cache, key = user_cache("vectors", model.revision[:16]), content_key(" ".join(wanted).encode())
+    if key not in cache:
+        cache.write(key, {"table": _embed_words(model, tokenizer, wanted).astype(np.float16)})
+    return dict(zip(wanted, cache.read(key)["table"].astype(np.float32), strict=True))
+
+
+def _embed_words(
+    model: hub.HubModel, tokenizer: tokenizers.Tokenizer, words: list[str]
+) -> np.ndarray:
+    tower, variables = owlvit.load_text_tower(model)
+    embed = jax.jit(tower.apply)
+    lengths = np.array([_PIECES[len(tokenizer.encode(word)) > 1] for word in words])
+    table = np.zeros((len(words), tower.shape.width), np.float32)
+    for length in _PIECES:
+        rows = np.flatnonzero(lengths == length)
+        for start in range(0, len(rows), _WORDS_AT_ONCE):
+            batch = np.resize(rows[start : start + _WORDS_AT_ONCE], _WORDS_AT_ONCE)
+            ids = owlvit.tokenize(tokenizer, [words[row] for row in batch], length + 2)
+            table[batch] = embed(variables, ids)
+    table -= table.mean(0)
+    return table / table.std()

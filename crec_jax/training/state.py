@@ -17,6 +17,8 @@ from crec_jax.weights import Weights, flatten
 from input_pipeline.errors import InputError, some_of
 
 _PACKED = ("params", "statistics", "average_params", "average_statistics")
+# What a run may add to the weights of `init_from`. The last is a serial fusion's.
+_OPTIONAL_PARTS = ("binding", "blame", "evidence", "daf/attend_second")
 
 
 class TrainState(NamedTuple):
@@ -127,11 +129,16 @@ def initial_weights(
 
 
 def _check_fit(inherited: Weights, shapes: Weights) -> None:
-    """Only an embedding table may differ, by having rows for new words. Binding may be added."""
-    adds_binding = not any(path.startswith("params/binding/") for path in inherited)
+    """Only an embedding table may differ, by having rows for new words. Some parts may be added."""
+    added = tuple(
+        f"{kind}/{part}/"
+        for part in _OPTIONAL_PARTS
+        if not any(path.startswith(f"params/{part}/") for path in inherited)
+        for kind in ("params", "batch_stats")
+    )
 
     def fits(path: str) -> bool:
-        if adds_binding and path.startswith("params/binding/"):
+        if path.startswith(added):
             return True
         if path not in inherited or path not in shapes:
             return False

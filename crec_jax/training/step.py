@@ -28,6 +28,10 @@ TrainStep = Callable[[TrainState, Any, Any], tuple[TrainState, Scalars]]
 # From weights, a batch and a key: this device's shares of the losses, and new statistics.
 Measure = Callable[[Variables, Any, Array], tuple[Scalars, Variables]]
 
+# Adam and Muon ignore a gradient's scale, so the word head learns as fast at this weight as at 1.
+# But it adds next to nothing to the gradient's norm, by which every weight's step is clipped.
+_WORD_HEAD_WEIGHT = 1e-2
+
 _pmap = functools.partial(jax.pmap, axis_name=DEVICE_AXIS, out_axes=None)
 
 
@@ -154,4 +158,9 @@ def _loss_terms(
         + config.contrastive_weight * terms["loss_contrastive"]
         + config.word_weight * terms["loss_word"]
     )
+    if outputs.blame_logits is not None:
+        blame = losses.blame_loss(outputs.blame_logits, batch.query["word_mask"], batch.attribute)
+        is_edited = batch.is_judged & batch.is_counterfactual & (batch.attribute >= 0)
+        terms["loss_word_head"] = share(blame, is_edited)
+        terms["loss"] += _WORD_HEAD_WEIGHT * terms["loss_word_head"]
     return terms

@@ -32,23 +32,33 @@ _CLEAR_LOCATION = 16
 _CLEAR_RELATION = 24
 
 
-def scene_records(split: str, count: int, pairs_per_scene: int, seed: int) -> list[Record]:
-    """Pairs on `count` scenes. The split's name is part of each scene's seed."""
+def scene_records(
+    split: str, count: int, pairs_per_scene: int, seed: int, anchor_share: float = 0.0
+) -> list[Record]:
+    """Pairs on `count` scenes. The split's name is part of each scene's seed.
+
+    `anchor_share` of a scene's pairs edit a relation's object, if it allows. By chance 4% do.
+    """
     records: list[Record] = []
+    anchored = round(anchor_share * pairs_per_scene)
     for index in range(count):
         key = f"scene-{seed}-{split}-{index}"
-        records += _pairs(make_scene(key), split, pairs_per_scene, random.Random(f"{key}-queries"))
+        rng = random.Random(f"{key}-queries")
+        records += _pairs(make_scene(key), split, pairs_per_scene, anchored, rng)
     return records
 
 
-def _pairs(scene: Scene, split: str, count: int, rng: random.Random) -> Iterator[Record]:
+def _pairs(
+    scene: Scene, split: str, count: int, anchored: int, rng: random.Random
+) -> Iterator[Record]:
     asked: set[Words] = set()
-    for _ in range(30 * count):
+    for attempt in range(30 * (count + anchored)):
+        wants_anchor = len(asked) < anchored and attempt < 30 * anchored
         target = rng.choice(scene.things)
-        true = _describe(target, scene, rng)
+        true = _describe(target, scene, wants_anchor, rng)
         if not true or _fitting(true, scene) != [target]:
             continue
-        field = rng.choice(list(true))
+        field = "anchor" if wants_anchor else rng.choice(list(true))
         edits = [true | {field: value} for value in _alternatives(true, field)]
         edits = [edit for edit in edits if not _fitting(edit, scene)]
         query = _words(true)
@@ -64,7 +74,9 @@ def _pairs(scene: Scene, split: str, count: int, rng: random.Random) -> Iterator
             return
 
 
-def _describe(target: Thing, scene: Scene, rng: random.Random) -> Description | None:
+def _describe(
+    target: Thing, scene: Scene, must_relate: bool, rng: random.Random
+) -> Description | None:
     """A random description that is clearly true of the target, or None if the draw isn't."""
     names = [
         name
@@ -73,11 +85,11 @@ def _describe(target: Thing, scene: Scene, rng: random.Random) -> Description | 
     ]
     description = {name: getattr(target, name) for name in names}
     kind = rng.random()
-    if kind < 0.35:
+    if kind < 0.35 and not must_relate:
         location = rng.choice(list(_LOCATIONS))
         is_clear = _offset(target, (SIDE / 2, SIDE / 2), _LOCATIONS[location]) >= _CLEAR_LOCATION
         return description | {"location": location} if is_clear else None
-    if kind < 0.75:
+    if kind < 0.75 or must_relate:
         relation, anchor = rng.choice(list(_RELATIONS)), rng.choice(scene.things)
         is_clear = _offset(target, anchor.centre, _RELATIONS[relation]) >= _CLEAR_RELATION
         if not is_clear or anchor.shape == target.shape:

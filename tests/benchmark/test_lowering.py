@@ -17,6 +17,7 @@ sys.exit(any(main(["benchmark", *flags]) for flags in json.loads(sys.argv[1])))
 """
 # refcoco+ and refcocog are refcoco under other names.
 PRESETS = ("", "scenes_long", "small", "refcoco", "photos", "lvlm")
+PRESETS += ("pretrained", "pretrained_tuned")
 
 
 def reports_of(folder, runs):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import transformers
 
 from crec_jax.pretrained import hub, word_vectors
 from input_pipeline.errors import InputError
@@ -42,3 +43,24 @@ def test_a_word_of_several_bert_pieces_gets_their_mean():
     left, most = 2187, 11800  # The lines of "left" and "##most" in BERT's vocab.txt.
     np.testing.assert_allclose(vectors["left"], table[left], atol=1e-5)
     np.testing.assert_allclose(vectors["leftmost"], (table[left] + table[most]) / 2, atol=1e-5)
+
+
+def test_owlvit_gives_each_word_its_text_embedding(monkeypatch, tmp_path):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("CREC_CACHE", str(tmp_path))
+    monkeypatch.setattr(word_vectors, "COMMON_WORDS", 2)
+    monkeypatch.setattr(word_vectors, "_WORDS_AT_ONCE", 2)
+    vectors = word_vectors.read_word_vectors("owlvit", ["cat", "leftmost", "red"])
+    assert list(vectors)[:3] == ["cat", "leftmost", "red"]
+    assert len(vectors) == 5
+    folder = hub.HubModel.named(word_vectors.OWLVIT).folder
+    model = transformers.OwlViTForObjectDetection.from_pretrained(folder).owlvit.eval()
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(list(vectors))["input_ids"]
+    with torch.no_grad():
+        pooled = [model.text_model(torch.tensor([row])).pooler_output for row in ids]
+        table = torch.nn.functional.normalize(model.text_projection(torch.cat(pooled))).numpy()
+    table -= table.mean(0)
+    np.testing.assert_allclose(list(vectors.values()), table / table.std(), atol=1e-2)
+    monkeypatch.delattr(word_vectors, "_embed_words")  # The second time, it isn't needed.
+    again = word_vectors.read_word_vectors("owlvit", ["cat", "leftmost", "red"])
+    np.testing.assert_array_equal(again["red"], vectors["red"])

@@ -77,6 +77,24 @@ def test_a_step_in_bfloat16_with_dropout_and_a_frozen_trunk(compiles):
     assert scalars["loss"] == pytest.approx(scalars["loss_box"] + 2 * sum(parts), rel=1e-5)
 
 
+def test_the_word_head_learns_without_changing_the_step_of_any_other_weight():
+    step, first, batch, _ = set_up("model.word_head=True", "loss.word_weight=0")
+    weights = first.averaged_weights()
+    rest = {path: x for path, x in weights.items() if not path.startswith("params/blame/")}
+    config = tiny.config("loss.word_weight=0")
+    plain = set_up("loss.word_weight=0")[0](
+        replicate(first_state(config, rest)), batch, STAGE_STEPS
+    )
+    stepped, scalars = jax.device_get(step(replicate(first), batch, STAGE_STEPS))
+    np.testing.assert_allclose(scalars["gradient_norm"], plain[1]["gradient_norm"], rtol=1e-4)
+    after = stepped.params.named()
+    for path, x in plain[0].params.named().items():
+        if path.endswith("kernel"):  # Some biases' gradients are rounding errors alone.
+            np.testing.assert_allclose(after[path], x, atol=1e-5, err_msg=path)
+    moved = abs(after[path := "params/blame/judge/hidden/kernel"] - weights[path])
+    assert moved.max() == pytest.approx(scalars["learning_rate"], rel=0.01)
+
+
 def test_inherited_weights_of_another_shape_are_listed():
     _, state, batch, family = set_up()
     weights = state.averaged_weights() | {"params/contrast/bias": np.zeros(3)}

@@ -65,7 +65,7 @@ class BoxSubject:
             said = self._runner.answer(self._weights, self._runner.pack([(side.photo, query)]))
             probability = self._trained.calibration.match_probability(said.logit)
             [result] = read_results(
-                [""], query, probability, said.box, said.word_logits, said.word_mask
+                [""], query, probability, said.box, said.blame_logits, said.word_mask
             )
             outputs.append(sec.BoxOutput(result.found, result.best_box, result.mismatch))
         return outputs
@@ -122,12 +122,13 @@ class BoxSubject:
 
     def _maps(self, side: Side, view: View) -> list[Features]:
         """The backbone's maps at each scale, against those of a grey photo."""
-        grey = self._family.featurizer.view(self.blinded(side).photo, None)
+        self._family.prepare([grey_photo := self.blinded(side).photo], [])
+        grey = self._family.featurizer.view(grey_photo, None)
         real, blank = (
             self._encode_now(self._weights, {name: x[None] for name, x in each.arrays.items()})
             for each in (view, grey)
         )
-        canvas = (0, 0, *view.arrays["image"].shape[:2])
+        canvas = (0, 0, *[self._trained.config.data.image_size] * 2)
         maps = []
         for both in zip(real, blank, strict=True):
             seen, baseline = (np.asarray(x, np.float32).reshape(-1, x.shape[-1]) for x in both)

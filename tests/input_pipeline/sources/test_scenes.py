@@ -11,9 +11,14 @@ from input_pipeline.sources.scene_queries import scene_records
 from input_pipeline.sources.scenes import COLORS, make_scene
 
 
+@pytest.fixture(scope="module", params=[0.0, 0.125])
+def anchor_share(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def records():
-    return scene_records("train", 400, 8, 0)
+def records(anchor_share):
+    return scene_records("train", 400, 8, 0, anchor_share)
 
 
 def fitting(query, things):
@@ -47,8 +52,10 @@ def test_a_true_query_fits_its_box_alone_and_a_counterfactual_fits_nothing(recor
             assert bool(fitting(other, record.photo.things)) == record.is_counterfactual
 
 
-def test_all_seven_types_are_edited(records):
+def test_all_seven_types_are_edited(records, anchor_share):
     counts = collections.Counter(record.attribute_type for record in records)
+    share = counts[AttributeType.RELATION_OBJECT] / len(records)
+    assert share == pytest.approx(0.03 + 0.8 * anchor_share, abs=0.03)
     assert all(counts[kind] > 0.02 * len(records) for kind in AttributeType)
 
 
@@ -72,11 +79,11 @@ def test_the_picture_shows_the_things(index):
         assert filled[rows, columns].mean() == pytest.approx(share, abs=0.06)
 
 
-def test_scenes_follow_the_seed_and_splits_share_none(records):
+def test_scenes_follow_the_seed_and_splits_share_none(records, anchor_share):
     def scenes(rows):
         return {row.photo.things for row in rows}
 
-    assert scene_records("train", 5, 8, 0) == [
+    assert scene_records("train", 5, 8, 0, anchor_share) == [
         row for row in records if int(row.photo.key.split("-")[-1]) < 5
     ]
     assert not scenes(records) & scenes(scene_records("val", 100, 1, 0))
