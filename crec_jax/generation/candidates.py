@@ -17,6 +17,7 @@ _GENDERED = frozenset(["he", "hes", "his", "him", "she", "shes", "her", "beard",
 _COMPLEMENTS = frozenset(["a", "an", "the", "his", "her", "up", "down", "over", "forward", "to"])
 _ANIMATE = frozenset(["person", "role", "animal", "garment"])  # "Red shirt" is its wearer.
 _SHADES = frozenset(["light", "dark"])
+_DEGREES = frozenset(["less", "least", "more", "most"])
 _NEVER_EDITED = ("anything", "part")
 _SPELLINGS = 2  # Drawn for each concept, of "man", "guy", "dude" and so on.
 _SUPPORTS = frozenset(["furniture", "vehicle", "animal"])
@@ -120,6 +121,8 @@ def _is_editable(expression: Expression, attribute: Attribute) -> bool:
     if attribute.type == AttributeType.ABSOLUTE_LOCATION and attribute.scope != Scope.TARGET:
         return False
     before, after = _neighbors(expression, attribute)
+    if before in _DEGREES and attribute.type != AttributeType.ABSOLUTE_LOCATION:
+        return False  # Of any colour, one of the objects has less.
     if (entry.concept, after) == ("baby", "one"):
         return False
     if entry.group.kind == "tableware" and before == "of":  # "Glass of wine".
@@ -156,7 +159,8 @@ def _is_grammatical(expression: Expression, attribute: Attribute, new: Entry) ->
     if attribute.type == AttributeType.COLOR:
         # "Light blue" can only become "dark blue"; elsewhere a shade is too vague to be false.
         if attribute.entry.concept not in _SHADES:
-            return new.concept not in _SHADES
+            # Dark hues are hard to tell apart, and light red is pink.
+            return _SHADES.isdisjoint((new.concept, before))
         following = lexicon.lookup(after)
         return new.concept in _SHADES or not (following and following.group == new.group)
     if new.group.name == "person" and not _GENDERED.isdisjoint(query):

@@ -52,7 +52,7 @@ def _related(expression: Expression, facts: PhotoFacts, axis: int) -> Iterator[E
     target, query = facts.target(expression), expression.record.query
     groups = {a.entry.group.name for a in expression.attributes if a.entry}
     # A clause could attach to an unknown last word: "man looking".
-    if groups & _AXIS_GROUPS[axis] or lexicon.entries_of(query)[-1] is None:
+    if groups & _AXIS_GROUPS[axis] or (ending := lexicon.entries_of(query)[-1]) is None:
         return
     for landmark in facts.objects:
         if landmark is target or not (target.box and landmark.box and landmark.weight > 0.5):
@@ -66,6 +66,8 @@ def _related(expression: Expression, facts: PhotoFacts, axis: int) -> Iterator[E
             continue
         name = ["other"] * is_twin + noun.word.split("_")
         for before, side, after in _WORDINGS[axis][shift[axis] > 0]:
+            if after and not before and ending.group.type == AttributeType.ABSOLUTE_LOCATION:
+                continue  # "Dog in front left of bench" reads as "front left".
             has_article = before or is_twin or query[0] in _ARTICLES
             clause = [*before.split(), side, *after.split(), *["the"] * bool(has_article), *name]
             index, last = len(query) + clause.index(side), len(query) + len(clause) - 1

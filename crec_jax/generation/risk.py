@@ -123,6 +123,8 @@ class RiskModel:
         old = self._attribute.entry
         if old is not None and old.group.name == "role":
             unlisted += 0.1  # Many a batter is a child.
+        elif old is not None and old.concept == "person":
+            unlisted += 0.4 * new.prior  # People write "person" when they can't tell.
         if self._attribute.type != AttributeType.HEAD_NOUN:
             others = (o for o in people if o is not self._target)
             return unlisted + sum(o.weight * _stated_chance(o, new, new.prior) for o in others)
@@ -146,7 +148,14 @@ class RiskModel:
             chance *= 0.3 ** sum(kept.modifies is attribute.entry for kept in self._kept)
         elif attribute.type == AttributeType.COLOR and not attribute.describes_outfit:
             chance *= 2  # A green plane is partly white, and a man in red may have black trousers.
+        if attribute.type == AttributeType.COLOR and any(map(self._adds_color, self._kept)):
+            chance *= 2  # What has two colours often has a third.
         return chance
+
+    def _adds_color(self, kept: Attribute) -> bool:
+        """Whether this is a further colour, or a pattern, of what the edited word describes."""
+        is_color = kept.entry is not None and kept.entry.group.name in ("color", "pattern")
+        return is_color and kept.modifies is self._attribute.modifies
 
     def _fits_rest(self, known: KnownObject) -> float:
         """The chance that the object fits the words that stay."""

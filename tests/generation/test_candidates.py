@@ -59,6 +59,8 @@ def test_replacements_keep_type_and_grammar_and_differ_in_meaning(
         ("glass of wine", "wine"),
         ("zebra above the baby one", "baby"),
         ("man with ski poles", "poles"),
+        ("plate with less green", "green"),
+        ("dark brown vase", "brown"),
     ],
 )
 def test_words_that_are_left_alone(expression, text, word):

@@ -37,6 +37,9 @@ def test_a_location_gets_no_relation_on_its_own_axis(expression):
         "dog left of bench",
         "dog to the left of the bench",
     }
+    assert wordings(expression("dog in front", dog), instances) == {
+        "dog in front to the left of the bench"
+    }
     assert not wordings(expression("left dog", dog), instances)
     assert not wordings(expression("dog", dog), None)
 

@@ -55,6 +55,25 @@ def test_the_other_words_narrow_down_who_could_fit(is_safe):
     assert is_safe("man on left", "man", "woman", other="lady")
 
 
+def test_a_thing_of_several_colours_may_have_another(is_safe):
+    assert is_safe("white zebra", "white", "black", objects=["zebra"])
+    assert not is_safe("brown and white zebra", "white", "black", objects=["zebra"])
+    assert not is_safe("white plaid umbrella", "white", "black", objects=["umbrella"])
+    assert is_safe("brown and white zebra", "white", "pink", objects=["zebra"])
+
+
+def test_whoever_wrote_person_may_not_have_known(expression):
+    def risk(text):
+        said = [expression(text, LEFT), expression("lady", LEFT)]
+        facts = PhotoFacts(
+            said, PhotoInstances((300, 200), [Instance(0, LEFT, 0, "person", False)])
+        )
+        model = RiskModel(facts, said[0], said[0].attributes[0], {"person"})
+        return model.risk(lexicon.lookup("man"))
+
+    assert risk("woman") < GenerationSettings().max_risk < risk("person")
+
+
 def test_a_person_called_orange_is_no_fruit(is_safe):
     assert is_safe("orange", "orange", "banana", objects=["orange"])
     assert not is_safe("orange", "orange", "banana", objects=["person"])
