@@ -17,9 +17,9 @@ from crec_jax.inference.runner import Runner
 from crec_jax.lvlm import adapter
 from crec_jax.lvlm.inputs import PairBatches
 from crec_jax.training.plan import batch_layout
-from crec_jax.training.state import first_state
+from crec_jax.training.state import first_state, random_weights
 from crec_jax.training.step import make_adapter_step, make_train_step
-from crec_jax.weights import Weights, flatten
+from crec_jax.weights import Weights
 from input_pipeline import loader
 from input_pipeline.records import Record
 
@@ -46,7 +46,9 @@ def programs_of(config: ConfigDict, on: Sequence[Any]) -> list[Program]:
     records = samples.random_records(1, -(-queries // 2), config.data.max_words)
     family = _family(config, records)
     batch = training_batches(family, layout, queries, records)(0)
-    weights, step = _weight_shapes(family, batch), make_train_step(family, config, devices=on)
+    photo, query = jax.tree.map(lambda x: x[0, :1], (batch.photo, batch.query))
+    weights = jax.eval_shape(lambda: random_weights(family, photo, query, 0))
+    step = make_train_step(family, config, devices=on)
     training = Program(
         "train",
         layout.photos * queries,
@@ -67,16 +69,6 @@ def _family(config: ConfigDict, records: list[Record]) -> Family:
     with devices.assuming(devices.Target("cpu")):
         family.prepare([records[0].photo], [row.query for row in records], store=False)
     return family
-
-
-def _weight_shapes(family: Family, batch: loader.Batch) -> Weights:
-    photo, query = jax.tree.map(lambda x: x[0, :1], (batch.photo, batch.query))
-
-    def run(model: Any) -> None:
-        model.answer(model.encode_photos(photo, False), query, False)
-        model.embed_queries(query, False)
-
-    return jax.eval_shape(lambda: flatten(family.model.init(jax.random.key(0), method=run)))
 
 
 def _evaluation(

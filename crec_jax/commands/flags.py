@@ -49,6 +49,5 @@ def config_from(args: argparse.Namespace) -> ConfigDict:
     if args.images:
         config.data.images = args.images
     if args.columns:
-        with config.unlocked():  # A user's own config file may lack the key.
-            config.data.columns = args.columns
+        config.data.columns = args.columns
     return config

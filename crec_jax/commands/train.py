@@ -4,7 +4,6 @@ import argparse
 
 from crec_jax import devices
 from crec_jax.commands import flags
-from input_pipeline.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Checks the config before the slow imports."""
-    if args.workdir == "":  # An unset shell variable must not stand for another run.
-        raise InputError("--workdir is empty; name a folder, or leave it out for runs/PRESET.")
     config = flags.config_from(args)
     devices.join_cluster(args)
     devices.cache_compiles()

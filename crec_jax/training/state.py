@@ -1,5 +1,6 @@
 """Everything that a training step changes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -101,18 +102,21 @@ def _key(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def initial_weights(
-    family: Family, photo: Any, query: Any, seed: int, inherited: Weights | None = None
-) -> Weights:
-    """Random weights for inputs like these P photos and P x Q queries, or else `inherited` ones."""
+def random_weights(family: Family, photo: Any, query: Any, seed: int) -> Weights:
+    """For inputs like these P photos and P x Q queries."""
 
     def run(model: Any) -> None:
         model.answer(model.encode_photos(photo, False), query, False)
         model.embed_queries(query, False)
 
-    def initialize(seed: int) -> Weights:
-        return flatten(family.model.init(jax.random.key(seed, impl="rbg"), method=run))
+    return flatten(family.model.init(jax.random.key(seed, impl="rbg"), method=run))
 
+
+def initial_weights(
+    family: Family, photo: Any, query: Any, seed: int, inherited: Weights | None = None
+) -> Weights:
+    """`random_weights`, or else `inherited` ones."""
+    initialize = functools.partial(random_weights, family, photo, query)
     if inherited is not None:
         shapes = jax.eval_shape(initialize, seed)
         _check_fit(inherited, shapes)
