@@ -117,6 +117,7 @@ def defaults() -> ConfigDict:
     config.train = train = ConfigDict()
     train.epochs = (1.0, 3.0)  # On true queries, then on pairs.
     train.num_steps = 2000  # Over both stages, in the epochs' proportion; 0 goes by the epochs.
+    train.min_steps = 0  # When it goes by the epochs, of which a small table has short ones.
     train.batch_size = 128  # Queries, over all devices of all hosts.
     train.queries_per_photo = 8
     train.batch_norm = "global"  # Or "device": each device's own statistics, and no all-reduce.
@@ -229,18 +230,21 @@ def photos(config: ConfigDict) -> None:
     config.photos = head = ConfigDict()  # In place of `config.model`.
     head.owlvit = OWLVIT
     head.siglip = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
-    head.image_side = 512  # What OWL-ViT sees.
-    head.num_candidates = 32
+    head.image_side = 704  # What OWL-ViT sees.
+    head.num_candidates = 20  # The likeliest objects, whatever the query.
+    head.num_proposals = 16  # Further candidates, found for each query.
+    head.training_words = 14  # Training cuts its queries here, to save time.
     head.width = 96
     head.pair_width = 32  # For each word and candidate.
     head.num_layers = 2
     head.dropout = 0.5  # Of the frozen features of a candidate.
     head.word_dropout = 0.1
     head.alpha = 0.25  # Eq. 5, for the counterfactual head.
-    config.data.holdout = 0.06
+    config.data.update(holdout=0.05, max_words=40)
     config.loss.update(counterfactual_weight=0.5, contrastive_weight=0.2, word_weight=1.0)
-    config.optimizer.update(name="adam", learning_rate=2.5e-3, weight_decay=0.1, clip_norm=1.0)
-    config.train.update(epochs=(18.0, 1.8), batch_size=64, checkpoint_every=5000, log_every=200)
+    config.optimizer.update(learning_rate=3e-3, weight_decay=0.1, clip_norm=1.0)
+    config.train.update(epochs=(10.0, 3.0), batch_size=64, checkpoint_every=2000, log_every=200)
+    config.train.min_steps = 300
     config.eval.update(photos_per_device=4, queries_per_device=32)
 
 

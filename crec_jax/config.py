@@ -26,9 +26,26 @@ _ADDED = {
     "model.word_head": False,
     "scenes.anchor_share": 0.0,
     "optimizer.rate_multipliers": (),
+    "photos.num_proposals": 0,
+    "photos.training_words": 1000,
     "train.batch_norm": "global",
+    "train.min_steps": 0,
 }
 _SECTIONS = ("family", "data", "binding", "optimizer", "train")
+_FIRST_PHOTOS_PRESET = {
+    "data.holdout": 0.06,
+    "data.max_words": 15,
+    "optimizer.name": "adam",
+    "optimizer.learning_rate": 2.5e-3,
+    "photos.image_side": 512,
+    "photos.num_candidates": 32,
+    "photos.num_proposals": 0,
+    "photos.training_words": 1000,
+    "train.epochs": (18.0, 1.8),
+    "train.min_steps": 0,
+}
+# The user's own nouns learn at the full rate, and what every query shares hardly moves.
+_FINE_TUNING = ("*=0.05", "tuning=4")
 _CHOICES = {
     "family": ("grid", "photos", "lvlm"),
     "binding.kind": ("none", "full", "slots_only", "factors_only", "plain"),
@@ -53,6 +70,7 @@ _POSITIVE = [
     "model.counterfactual_hidden",
     "photos.image_side",
     "photos.num_candidates",
+    "photos.training_words",
     "photos.width",
     "photos.pair_width",
     "binding.slots",
@@ -145,6 +163,26 @@ def lacking_keys(config: ConfigDict | Mapping[str, Any]) -> list[str]:
     """The keys that were added after this config was written."""
     flat = flat_config(config)
     return [key for key in _ADDED if key not in flat and key.partition(".")[0] in config]
+
+
+def following(config: ConfigDict, earlier: ConfigDict | None) -> ConfigDict:
+    """The config of a run that resumes `earlier`, or starts from its weights.
+
+    A `photos` head without proposals keeps the preset that it was made with. Any other is
+    fine-tuned gently, unless the config has multipliers of its own.
+    """
+    if not earlier or config.family != "photos" or earlier.family != "photos":
+        return config
+    config = copy.deepcopy(config)
+    if config.photos.num_proposals and not earlier.photos.num_proposals:
+        now, preset = flat_config(config), flat_config(load_packaged("photos"))
+        unchanged = {key: x for key, x in _FIRST_PHOTOS_PRESET.items() if now[key] == preset[key]}
+        config.update_from_flattened_dict(unchanged)
+    elif config.init_from and earlier.photos.num_proposals:
+        # A config file from before proposals may well start from today's shipped head.
+        config.photos.num_proposals = config.photos.num_proposals or earlier.photos.num_proposals
+        config.optimizer.rate_multipliers = config.optimizer.rate_multipliers or _FINE_TUNING
+    return config
 
 
 def flat_config(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -60,6 +60,11 @@ def check_box(box: Box, origin: str) -> Box:
     return check_area(box, origin)
 
 
+def area(box: Box) -> float:
+    """In square pixels."""
+    return (box[2] - box[0]) * (box[3] - box[1])
+
+
 def check_area(box: Box, origin: str) -> Box:
     """Returns the box if it is finite and has an area."""
     if not all(map(math.isfinite, box)) or box[2] <= box[0] or box[3] <= box[1]:

@@ -96,7 +96,7 @@ class TrainingBatches:
         rows = [rows[place % len(rows)] for place in range(stage.queries)]
         rng = np.random.default_rng([self._seed, index])
         may_mirror = all(can_mirror(q) for row in rows for q in (row.query, *row.counterparts))
-        arrays, frame = self._featurizer.view(fetched, rng if may_mirror else None)
+        arrays, frame = self._featurizer.view(fetched, rng, may_mirror)
         turn = mirror_words if frame.mirrored else tuple
         query = encode([turn(row.query) for row in rows])
 

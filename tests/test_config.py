@@ -3,7 +3,8 @@ import pathlib
 
 import pytest
 
-from crec_jax.config import flat_config, load_config, stored_config
+from crec_jax.config import flat_config, following, load_config, stored_config
+from crec_jax.inference.workdir import Workdir
 from input_pipeline.errors import InputError
 
 PRESETS = ["", "scenes_long", "small", "refcoco", "refcoco+", "refcocog", "photos", "lvlm"]
@@ -78,3 +79,16 @@ def test_a_users_file_may_lack_later_keys_but_must_be_a_whole_config(tmp_path):
     file.write_text("def get_config():\n    return {'seed': 1}\n")
     with pytest.raises(InputError, match="must give a ConfigDict"):
         load_config(str(file))
+
+
+def test_the_photos_preset_follows_the_head_that_it_starts_from():
+    preset = load_config("configs/crec.py:photos", ["train.batch_size=16"])
+    first = Workdir(pathlib.Path(__file__).parent / "fixtures/format_1/photos_head").read_run()
+    followed = following(preset, first.config)
+    assert followed.photos.to_dict() == first.config.photos.to_dict()
+    assert (followed.optimizer.name, followed.train.batch_size) == ("adam", 16)
+    assert not following(preset, preset).optimizer.rate_multipliers
+    preset.init_from = "shipped"
+    assert following(preset, preset).optimizer.rate_multipliers
+    first.config.init_from = "shipped"
+    assert following(first.config, preset).photos.num_proposals == preset.photos.num_proposals

@@ -15,7 +15,7 @@ from etils import epath
 from PIL import ExifTags, Image
 
 from crec_jax.evaluation.study import study
-from crec_jax.families.photos.encoders import Encoders
+from crec_jax.families.photos.encoders import ImageEncoders
 from crec_jax.inference.calibration import Calibration
 from crec_jax.inference.workdir import TrainedModel
 from crec_jax.main import main
@@ -75,9 +75,52 @@ def test_the_shipped_model_boxes_a_true_query_and_blames_the_wrong_word(shipped,
     assert (color.mismatch, noun.mismatch) == ("green", "dog")
 
 
-@pytest.mark.xfail(strict=True, reason="a known miss, which docs/predict.md names")
 def test_the_shipped_model_sees_that_the_suit_is_orange(shipped, astronaut):
     assert shipped.predict(astronaut, "woman in orange suit")[0].found
+
+
+@pytest.mark.parametrize(
+    ("query", "word", "unchecked"),
+    [
+        ("a stethoscope", "stethoscope", []),
+        ("a wheelbarrow", "wheelbarrow", []),
+        ("no woman", "no", []),
+        ("three women", "three", []),
+        ("xqzzy", "xqzzy", ["xqzzy"]),
+        ("the xqzzy", "xqzzy", ["xqzzy"]),
+        ("猫", "猫", ["猫"]),
+        ("perro a la izquierda", "perro", ["perro", "izquierda"]),
+    ],
+)
+def test_the_shipped_model_refuses_and_says_why(shipped, astronaut, query, word, unchecked):
+    (result,) = shipped.predict(astronaut, query)
+    assert (result.found, result.mismatch, result.unchecked) == (False, word, unchecked)
+
+
+def test_the_shipped_model_finds_a_part_and_several_objects(shipped, astronaut):
+    hair, three = shipped.predict(astronaut, ["her hair", "woman, flag, helmet"])
+    assert iou(hair.box, (150, 15, 300, 170)) > 0.5
+    things = [(20, 15, 365, 512), (0, 0, 100, 512), (275, 345, 512, 512)]
+    assert (iou(np.array(three.boxes)[:, None], things) > 0.5).sum(0).tolist() == [1, 1, 1]
+    assert three.scores == sorted(three.scores, reverse=True)
+
+
+def test_a_command_gets_the_bare_phrases_answer(shipped, astronaut):
+    asked = ["please locate the woman", "Where is the woman?", "<ref>the woman</ref>"]
+    bare, *others = shipped.predict(astronaut, ["the woman", *asked])
+    assert [answer(other) for other in others] == [answer(bare)] * 3
+
+
+def test_a_second_question_about_a_photo_runs_no_image_encoder(shipped, astronaut, monkeypatch):
+    shipped.predict(astronaut, "the woman")
+    monkeypatch.delattr(ImageEncoders, "encode")
+    assert shipped.predict(astronaut.copy(), "the flag")[0].found
+
+
+def test_a_model_that_never_learnt_to_name_words_says_so(grid, tiny_workdir):
+    untaught = Predictor(TrainedModel.load(tiny_workdir, {"loss.word_weight": 0.0}))
+    assert grid.predict(SCENE, "red circle")[0].mismatch_is_trained
+    assert not untaught.predict(SCENE, "red circle")[0].mismatch_is_trained
 
 
 @pytest.mark.parametrize(("shift", "found"), [(-30, True), (30, False)])
@@ -306,7 +349,7 @@ def test_a_new_size_and_count_cost_one_encoder_pass_and_no_compile(either, monke
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: passes.append(name) or function(*args))
 
-    count(Encoders, "photo")  # The frozen encoders of the shipped model.
+    count(ImageEncoders, "encode")  # The frozen encoders of the shipped model.
     count(either._runners[1], "_encode")
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         results = either.predict(SCENE.resize((333, 77)), [f"circle {n}" for n in range(11)])
@@ -314,7 +357,7 @@ def test_a_new_size_and_count_cost_one_encoder_pass_and_no_compile(either, monke
         jax.jit(lambda x: x + 1)(1)
         assert "Compiling" in caplog.text  # So a compile would have shown.
     assert len(results) == 11
-    assert passes in (["_encode"], ["photo", "_encode"])
+    assert passes in (["_encode"], ["encode", "_encode"])
 
 
 def test_the_command_prints_json_lines_alone_and_draws(grid, tiny_workdir, tmp_path, capfd):

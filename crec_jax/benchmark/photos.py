@@ -1,6 +1,10 @@
 """The `photos` preset beside transformers' OWL-ViT in PyTorch."""
 
+import functools
 import itertools
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +13,12 @@ import numpy as np
 from PIL import Image
 
 from crec_jax.benchmark.timing import Spread, seconds_of
+from crec_jax.families.photos.encoders import object_names
 from crec_jax.families.photos.family import PhotosFamily
 from crec_jax.inference.workdir import PathLike, TrainedModel
 from crec_jax.predict import Predictor
 from crec_jax.pretrained import owlvit
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 from input_pipeline.errors import InputError
 
 # 3.5 words each, as in RefCOCO, and 24 different words.
@@ -28,19 +33,27 @@ QUERIES = (
     "top left pizza slice",
 )
 
+_ONE_OFF = """
+import sys, transformers
+detect = transformers.pipeline("zero-shot-object-detection", sys.argv[1])
+print(detect(sys.argv[2], candidate_labels=sys.argv[3:], top_k=1, threshold=0))
+"""
+
 Works = dict[str, Callable[[], Any]]
 
 
 def measure_photos(repeats: int = 7, workdir: PathLike | None = None) -> dict[str, Any]:
     """Gives `seconds`, a median, low and high for each work, and `ratios` of ours to transformers'.
 
-    `predict` has a new photo and only new words each time; `predict_known_words` has a new photo.
-    Both encoders are the image tower and its box head, in float32 at the published size. The works
-    take turns, so that a machine's changing load slows them all.
+    `predict` has a new photo and phrases that the process hasn't seen, `predict_known_words` a new
+    photo alone, and `predict_same_photo` one new phrase on the last photo. `command` is a whole
+    process that answers one phrase, with compiled programs on disk. Both encoders are the image
+    tower and its box head, in float32 at the published size. The works take turns, so that a
+    machine's changing load slows them all.
     """
     model = TrainedModel.load(workdir)
     assert isinstance(model.family, PhotosFamily)
-    checkpoint = Checkpoint.named(model.config.photos.owlvit)
+    checkpoint = HubModel.named(model.config.photos.owlvit)
     side = checkpoint.config["vision_config"]["image_size"]
     pixels = np.asarray(_photo(0).resize((side, side)))[None]
     works = _transformers(checkpoint, pixels) | _predictions(model, model.family)
@@ -48,12 +61,21 @@ def measure_photos(repeats: int = 7, workdir: PathLike | None = None) -> dict[st
     detect = jax.jit(detector.apply)
     works["encoder"] = lambda: detect(variables, pixels)
 
-    rounds = [[seconds_of(work) for work in works.values()] for _ in range(2 + repeats)]
+    with tempfile.TemporaryDirectory() as folder:
+        _photo(0).save(path := f"{folder}/photo.jpg")
+        ours = ["-m", "crec_jax.main", "predict", f"--image={path}", f"--query={QUERIES[0]}"]
+        ours += [f"--workdir={workdir}"] if workdir else []
+        theirs = ["-c", _ONE_OFF, str(checkpoint.folder), path, QUERIES[0]]
+        for name, words in {"command": ours, "transformers_command": theirs}.items():
+            works[name] = functools.partial(_run_python, words)
+        rounds = [[seconds_of(work) for work in works.values()] for _ in range(2 + repeats)]
     columns = zip(*rounds[2:], strict=True)  # One round compiles, and one settles the buffers.
     seconds = {name: Spread.of(list(x)) for name, x in zip(works, columns, strict=True)}
     rivals = {
         "predict": "transformers_predict",
         "predict_known_words": "transformers_predict",
+        "predict_same_photo": "transformers_predict",
+        "command": "transformers_command",
         "encoder": "transformers_encoder",
     }
     return {
@@ -63,19 +85,33 @@ def measure_photos(repeats: int = 7, workdir: PathLike | None = None) -> dict[st
 
 
 def _predictions(model: TrainedModel, family: PhotosFamily) -> Works:
-    predictor, seeds = Predictor(model), itertools.count(1)
+    predictor, seeds, phrases = Predictor(model), itertools.count(1), itertools.cycle(QUERIES)
+    embeddings = family.features.embeddings
+    stored = {name: set(known) for name, known in embeddings.items()}
+    photos: list[Image.Image] = []
 
     def predict() -> Any:
-        return predictor.predict(_photo(next(seeds)), QUERIES)
+        photos[:] = [_photo(next(seeds))]
+        return predictor.predict(photos[0], QUERIES)
 
-    def predict_afresh() -> Any:
-        family.featurizer.words.clear()
-        return predict()
+    def afresh(work: Callable[[], Any]) -> Any:
+        for name, known in embeddings.items():
+            for text in known.keys() - stored[name] - object_names().keys():
+                del known[text]
+        return work()
 
-    return {"predict": predict_afresh, "predict_known_words": predict}
+    return {
+        "predict": lambda: afresh(predict),
+        "predict_known_words": predict,
+        "predict_same_photo": lambda: afresh(lambda: predictor.predict(photos[0], next(phrases))),
+    }
 
 
-def _transformers(checkpoint: Checkpoint, pixels: np.ndarray) -> Works:
+def _run_python(words: list[str]) -> None:
+    subprocess.run([sys.executable, *words], check=True, capture_output=True)
+
+
+def _transformers(checkpoint: HubModel, pixels: np.ndarray) -> Works:
     """The model alone is timed, without its resizing, tokenizing and post-processing."""
     try:
         import torch

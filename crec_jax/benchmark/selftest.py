@@ -169,7 +169,9 @@ def _answers(workdir: pathlib.Path, dtype: str) -> tuple[np.ndarray, np.ndarray,
     requests = [(photo, [row.query for row in rows]) for photo, rows in groups.items()]
     batches = list(runner.run(runner.place(model.weights), requests))
     return (
-        np.concatenate([batch.box for batch in batches]),
+        np.concatenate(
+            [x.boxes[np.arange(len(x.boxes)), x.box_logits.argmax(-1)] for x in batches]
+        ),
         np.concatenate([batch.logit for batch in batches]),
         np.array([not row.is_counterfactual for rows in groups.values() for row in rows]),
     )

@@ -43,6 +43,8 @@ class CRecFamily:
     _backbone: Variables = dataclasses.field(default_factory=dict)
     _vectors: np.ndarray | None = None
 
+    gives_several = False
+
     @classmethod
     def create(cls, config: ConfigDict, records: Sequence[Record], parent: Self | None) -> Self:
         """Builds the vocabulary. A parent's words keep their numbers, and so their vectors."""
@@ -105,6 +107,11 @@ class CRecFamily:
         )
 
     @property
+    def training_featurizer(self) -> PixelFeaturizer:
+        """The same."""
+        return self.featurizer
+
+    @property
     def frozen(self) -> tuple[str, ...]:
         """The backbone's trunk and pretrained word vectors, as the config says."""
         words = [] if self.config.model.word_vectors == "learned" else ["text/words"]
@@ -126,11 +133,13 @@ class CRecFamily:
         return variables
 
     def localization_loss(
-        self, outputs: Outputs, box: Float[Array, "P Q 4"], has_box: Bool[Array, "P Q"]
+        self, outputs: Outputs, boxes: Float[Array, "P Q K 4"], has_box: Bool[Array, "P Q"]
     ) -> tuple[Float[Array, "P Q"], Float[Array, "P Q"]]:
         """GIoU on the assigned cells and cross-entropy on all, over the assigned cells."""
         assert outputs.regions is not None
-        return grid_loss(outputs.boxes, outputs.box_logits, outputs.regions, box, has_box)
+        return grid_loss(
+            outputs.boxes, outputs.box_logits, outputs.regions, boxes[:, :, 0], has_box
+        )
 
 
 def _check_sizes(config: ConfigDict) -> None:

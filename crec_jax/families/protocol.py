@@ -21,6 +21,8 @@ from input_pipeline.text import Words
 class Family(Protocol):
     """A model with the code that feeds it."""
 
+    config: ConfigDict
+
     @property
     def model(self) -> nn.Module:
         """A module with three methods, each taking `train` last.
@@ -33,6 +35,14 @@ class Family(Protocol):
     @property
     def featurizer(self) -> Featurizer:
         """Turns photos and queries into the model's arrays."""
+
+    @property
+    def training_featurizer(self) -> Featurizer:
+        """The same, with the shapes that training uses."""
+
+    @property
+    def gives_several(self) -> bool:
+        """Whether the model gives `Outputs.member_logits`, and so can answer "two dogs"."""
 
     @property
     def frozen(self) -> tuple[str, ...]:
@@ -61,6 +71,9 @@ class Family(Protocol):
         """Puts published weights into freshly initialised variables."""
 
     def localization_loss(
-        self, outputs: Outputs, box: Float[Array, "P Q 4"], has_box: Bool[Array, "P Q"]
+        self, outputs: Outputs, boxes: Float[Array, "P Q K 4"], has_box: Bool[Array, "P Q"]
     ) -> tuple[Float[Array, "P Q"], Float[Array, "P Q"]]:
-        """L_loc for each query: its sum, and what it adds to the global batch's divisor."""
+        """L_loc for each query: its sum, and what it adds to the global batch's divisor.
+
+        Zeros pad a query's boxes.
+        """

@@ -98,6 +98,12 @@ def canonical(word: str) -> str:
     return entry.concept if entry else word
 
 
+def group_of(word: str) -> str | None:
+    """The name of a word's group, such as "garment"."""
+    entry = lookup(word)
+    return entry.group.name if entry else None
+
+
 def entries() -> list[Entry]:
     """Every entry, in the file's order."""
     return list(_CURRENT.get().entries.values())

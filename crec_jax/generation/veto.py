@@ -1,7 +1,7 @@
 """Lets a trained model strike out the edits that it finds in their photo."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import tqdm
 
@@ -9,14 +9,20 @@ from crec_jax.generation.balance import Option
 from input_pipeline.errors import InputError
 from input_pipeline.records import Photo, Record
 
-if TYPE_CHECKING:  # Generating without a veto needs no JAX.
-    from crec_jax.predict import Predictor, Result
+
+class Model(Protocol):
+    """A `Predictor`, which the caller brings: generating without a veto needs no JAX."""
+
+    def predict_many(
+        self, requests: Iterable[tuple[Photo, Iterable[str]]], threshold: float
+    ) -> Iterable[Sequence[Any] | InputError]:
+        """Each photo's results."""
 
 
 class Veto(NamedTuple):
     """A model, and the probability from which its "found" counts."""
 
-    predictor: "Predictor"
+    predictor: Model
     threshold: float
 
     def apply(
@@ -38,7 +44,7 @@ class Veto(NamedTuple):
         ]
 
 
-def _found(results: "list[Result] | InputError") -> dict[str, list[str]]:
+def _found(results: Sequence[Any] | InputError) -> dict[str, list[str]]:
     """The queries that were found, each with the words that the model couldn't judge."""
     if isinstance(results, InputError):
         raise InputError(f"--veto needs the photos (see --images). {results}") from results

@@ -19,8 +19,9 @@ from input_pipeline import loader
 class Answers(NamedTuple):
     """A model's answers to R queries. Boxes are in each upright photo's own pixels."""
 
-    box: Float[np.ndarray, "R 4"]
-    confidence: Float[np.ndarray, " R"]  # The box head's, from 0 to 1.
+    boxes: Float[np.ndarray, "R N 4"]
+    box_logits: Float[np.ndarray, "R N"]
+    member_logits: Float[np.ndarray, "R N"]  # `box_logits`, from a model that gives one box.
     logit: Float[np.ndarray, " R"]  # The uncalibrated log-odds of a counterfactual.
     word_logits: Float[np.ndarray, "R L"]  # The same, if told that this word was the edited one.
     blame_logits: Float[np.ndarray, "R L"]  # Highest for the word that is most likely wrong.
@@ -121,17 +122,18 @@ def _answer(
     features = jax.tree.map(lambda x: x.at[photo_index[0]].get(mode="promise_in_bounds"), features)
     query = {name: x[0, :, None] for name, x in query.items()}
     outputs = model.apply(nest(weights), features, query, False, method="answer")
-    best = outputs.box_logits.argmax(-1)
+    members = outputs.box_logits if outputs.member_logits is None else outputs.member_logits
     answers = Answers(
-        box=jnp.take_along_axis(outputs.boxes, best[..., None, None], -2)[..., 0, :],  # type: ignore[arg-type]
-        confidence=jax.nn.sigmoid(outputs.box_logits.max(-1)),  # type: ignore[arg-type]
+        boxes=outputs.boxes,
+        box_logits=outputs.box_logits,
+        member_logits=members,
         logit=counterfactual_logit(outputs.word_logits, query["word_mask"]),  # type: ignore[arg-type]
         word_logits=outputs.word_logits,
         blame_logits=outputs.word_logits if outputs.blame_logits is None else outputs.blame_logits,
         word_mask=query["word_mask"],  # type: ignore[arg-type]
         attention=outputs.attention,
         regions=outputs.boxes if outputs.regions is None else outputs.regions,
-        has_candidates=jnp.full(best.shape, outputs.regions is None),  # type: ignore[arg-type]
+        has_candidates=jnp.full(members.shape[:2], outputs.regions is None),  # type: ignore[arg-type]
     )
     return jax.tree.map(lambda x: x.swapaxes(0, 1), answers)
 
@@ -145,4 +147,4 @@ def _collect(batch: loader.PhotoBatch, rounds: list[Answers]) -> Answers:
     def to_photos(boxes: np.ndarray) -> np.ndarray:
         return np.stack([frame.to_photo(x) for frame, x in zip(batch.frames, boxes, strict=True)])
 
-    return answers._replace(box=to_photos(answers.box), regions=to_photos(answers.regions))
+    return answers._replace(boxes=to_photos(answers.boxes), regions=to_photos(answers.regions))

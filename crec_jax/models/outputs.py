@@ -30,6 +30,10 @@ class Outputs(NamedTuple):
     streams: Float[Array, "P Q 3 D"] | None = None  # The binding module's, for its regularisers.
     # Which word is the wrong one, from a model that has a head for that. Else `word_logits` say.
     blame_logits: Float[Array, "P Q L"] | None = None
+    # The log-odds that each box is one of the query's objects, from a model that can give several.
+    member_logits: Float[Array, "P Q N"] | None = None
+    # The boxes that the N were chosen from, and their scores, from a model that searches.
+    proposals: tuple[Float[Array, "P T 4"], Float[Array, "P Q T"]] | None = None
 
 
 def weigh_words(

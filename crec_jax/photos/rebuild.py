@@ -4,17 +4,23 @@ import argparse
 import pathlib
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from ml_collections import ConfigDict
 
 from crec_jax import devices
 from crec_jax.config import load_config
 from crec_jax.errors import InputError
+from crec_jax.families.photos.family import PhotosFamily
 from crec_jax.generation.pipeline import write_pairs
 from crec_jax.inference.workdir import PathLike, Workdir
-from crec_jax.photos.supplement import supplement
+from crec_jax.photos.open_pairs import open_pairs
+from crec_jax.photos.sightings import Observer
+from crec_jax.photos.supplement import Pair, balanced, given_pairs, supplement
 from crec_jax.training.loop import train_and_evaluate
+from input_pipeline.records import Record, by_photo
 from input_pipeline.sources import read_annotations
-from input_pipeline.sources.instances import read_instances
+from input_pipeline.sources.instances import PhotoInstances, read_instances
 
 
 def export(workdir: PathLike, output: PathLike) -> None:
@@ -31,6 +37,22 @@ def export(workdir: PathLike, output: PathLike) -> None:
     target.write_run(run)
 
 
+def training_pairs(
+    rows: Sequence[Record], instances: Mapping[int, PhotoInstances], config: ConfigDict
+) -> list[Pair]:
+    """The given pairs and the supplementary ones, with no word much more often false than true."""
+    expressions = [row for row in rows if _is_plain(row)]
+    paired = [row for row in rows if row.box and row.counterparts]
+    observer = Observer(PhotosFamily(config, frozenset()), list(by_photo(expressions)))
+    named = [row for row in expressions if row.category_id is not None]
+    pairs = given_pairs(rows, config.seed) + supplement(named, paired, instances, config.seed)
+    return balanced(pairs, config.seed) + open_pairs(expressions, instances, observer, config.seed)
+
+
+def _is_plain(row: Record) -> bool:
+    return bool(row.box and not row.counterparts)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Leaves the run in `--workdir`, and the folder to ship in its `shipped/`."""
     parser = argparse.ArgumentParser("python -m crec_jax.photos.rebuild", description=__doc__)
@@ -43,14 +65,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     config, workdir = load_config(args.config), Workdir(args.workdir).path
-    records = read_annotations(args.annotations, args.images)
-    rows = [row for row in records if row.split == config.data.train_split]
-    expressions = [row for row in rows if row.box and not row.counterparts]
-    pairs = [row for row in rows if row.box and row.counterparts]
-    extra = workdir / "supplement.json"
-    write_pairs(extra, supplement(expressions, pairs, read_instances(args.instances), config.seed))
-    config.data.update(annotations=(*args.annotations, str(extra)), images=args.images)
+    # Read together, an expression would give way to its copy in a pair file.
+    files = {path: read_annotations([path], args.images) for path in args.annotations}
+    rows = [row for each in files.values() for row in each if row.split == config.data.train_split]
     devices.cache_compiles()
+    made = workdir / "pairs.json"
+    write_pairs(made, training_pairs(rows, read_instances(args.instances), config))
+    # A file with pairs or false rows has gone into `made`.
+    plain = [path for path, each in files.items() if all(map(_is_plain, each))]
+    config.data.update(annotations=(*plain, str(made)), images=args.images)
     train_and_evaluate(config, workdir)
     if (output := pathlib.Path(workdir / "shipped")).exists():
         shutil.rmtree(output)

@@ -3,6 +3,7 @@
 Most are made from COCO's boxes, with false queries that are worded as true ones are.
 """
 
+import collections
 import dataclasses
 import itertools
 import random
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from crec_jax.generation import lexicon
-from input_pipeline.boxes import Box, Size
+from input_pipeline.boxes import Size, area
 from input_pipeline.records import AttributeType, Photo, Record, by_photo
 from input_pipeline.sources.instances import PhotoInstances
 from input_pipeline.text import Words, mirror_words, split_words
@@ -28,6 +29,7 @@ _SIDES = (
     (("top", "bottom"), 0.22, ("{side} {}", "{} {side}", "{} at {side}", "{} at the {side}")),
 )
 _PLACED_SHARE = 0.4
+_EXCESS = 1.1
 _LINKS_PER_PHOTO = 3
 _MAX_LINKED_WORDS = 5  # In each of the two phrases.
 
@@ -51,7 +53,7 @@ def supplement(
     expressions = [row for row in expressions if row.photo.key in instances]
     groups = by_photo(expressions)
     known = {photo: instances[int(photo.key)] for photo in groups}
-    present = {photo: _concepts(groups[photo], found) for photo, found in known.items()}
+    present = {photo: concepts_of(groups[photo], found) for photo, found in known.items()}
     categories = {x.category_id: x.category for found in known.values() for x in found.objects}
     names = [row for photo, found in known.items() for row in _named(groups[photo][0], found, rng)]
     paired = {(row.photo, row.query) for row in pairs}
@@ -73,6 +75,47 @@ def supplement(
     return made
 
 
+def given_pairs(rows: Sequence[Record], seed: int) -> list[Pair]:
+    """The pairs among the rows. A false row that has no partner takes a true one of its photo."""
+    rng, pairs = random.Random(seed), []
+    for own in by_photo(rows).values():
+        paired = {(row.query, row.counterparts[:1]): row for row in own if row.box}
+        plain = [row for row in own if row.box and not row.counterparts]
+        for false in (row for row in own if not row.box):
+            if false.counterparts:
+                if true := paired.get((false.counterparts[0], (false.query,))):
+                    pairs.append((dataclasses.replace(true, counterparts=(false.query,)), false))
+            elif plain:
+                alike = [row for row in plain if row.query[0] == false.query[0]]
+                true = rng.choice(alike or plain)
+                place = next((i for i, x in enumerate(false.query) if x not in true.query), 0)
+                pairs.append(
+                    (
+                        dataclasses.replace(true, counterparts=(false.query,)),
+                        Record(false.photo, false.query, None, false.split, (true.query,), place),
+                    )
+                )
+    return pairs
+
+
+def balanced(pairs: Sequence[Pair], seed: int) -> list[Pair]:
+    """Drops pairs until no word is the false one much more often than it is in a true query.
+
+    Otherwise the head learns to doubt a rare colour without looking.
+    """
+    allowed = collections.Counter(
+        word for true, false in pairs for word in set(true.query) - set(false.query)
+    )
+    used: collections.Counter[str] = collections.Counter()
+    kept = []
+    for index in random.Random(seed).sample(range(len(pairs)), len(pairs)):
+        false = pairs[index][1]
+        used[word := false.query[false.attribute_index or 0]] += 1
+        if used[word] <= _EXCESS * allowed[word] + 2:
+            kept.append(index)
+    return [pairs[index] for index in sorted(kept)]
+
+
 def _further_attributes(pairs: Sequence[Record]) -> Iterator[Pair]:
     """`generate` lists spare negatives for InfoNCE. Those that aren't nouns are scarce and hard.
 
@@ -88,7 +131,7 @@ def _further_attributes(pairs: Sequence[Record]) -> Iterator[Pair]:
                 yield _pair(row, row.query, false, entry.group.type)
 
 
-def _concepts(rows: Sequence[Record], found: PhotoInstances) -> set[str]:
+def concepts_of(rows: Sequence[Record], found: PhotoInstances) -> set[str]:
     """Whatever the photo may hold, by its objects and by what people said of it."""
     concepts = [lexicon.concept_of_category(thing.category) for thing in found.objects]
     concepts += [entry.concept for row in rows for entry in lexicon.entries_of(row.query) if entry]
@@ -99,8 +142,8 @@ def _named(like: Record, found: PhotoInstances, rng: random.Random) -> Iterator[
     """Objects that are by far the largest of their category."""
     for thing in found.objects:
         rivals = [x.box for x in found.objects if x.category == thing.category and x is not thing]
-        floor = max([_MIN_AREA * found.size[0] * found.size[1], *(3 * _area(x) for x in rivals)])
-        if _area(thing.box) > floor and not thing.is_crowd:
+        floor = max([_MIN_AREA * found.size[0] * found.size[1], *(3 * area(x) for x in rivals)])
+        if area(thing.box) > floor and not thing.is_crowd:
             query = split_words(rng.choice(["", "", "the "]) + thing.category)
             yield Record(like.photo, query, thing.box, like.split, category_id=thing.category_id)
 
@@ -219,7 +262,3 @@ def _pair(row: Record, true: Words, false: Words, kind: AttributeType) -> Pair:
 def _centre(row: Record, axis: int) -> float:
     assert row.box
     return (row.box[axis] + row.box[axis + 2]) / 2
-
-
-def _area(box: Box) -> float:
-    return (box[2] - box[0]) * (box[3] - box[1])

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from crec_jax.pretrained import transformer
 from crec_jax.pretrained.hub import HubModel, Params
 
-_LAYOUT = transformer.Layout(
+_NAMES = transformer.LayerNames(
     query="attention.self.query",
     key="attention.self.key",
     value="attention.self.value",
@@ -99,7 +99,7 @@ def _read_params(checkpoint: HubModel, shape: transformer.Shape) -> Params:
         "segment": embedding("token_type")[0],
         "embedding_norm": checkpoint.norm("bert.embeddings.LayerNorm"),
         "encoder": transformer.read_encoder(
-            checkpoint, "bert.encoder.layer", shape.num_layers, _LAYOUT
+            checkpoint, "bert.encoder.layer", shape.num_layers, _NAMES
         ),
         "transform": checkpoint.dense("cls.predictions.transform.dense"),
         "transform_norm": checkpoint.norm("cls.predictions.transform.LayerNorm"),

@@ -12,7 +12,7 @@ from jaxtyping import Array, DTypeLike, Float, Int, UInt8
 from tokenizers import pre_tokenizers
 
 from crec_jax.pretrained import transformer
-from crec_jax.pretrained.hub import Checkpoint, Params
+from crec_jax.pretrained.hub import HubModel, Params
 from crec_jax.pretrained.transformer import Encoder, Shape
 
 START, END = "<|startoftext|>", "<|endoftext|>"
@@ -108,9 +108,7 @@ class TextTower(nn.Module):
         return _unit(nn.Dense(width, use_bias=False, name="projection")(x))
 
 
-def load_detector(
-    checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32
-) -> tuple[Detector, Params]:
+def load_detector(checkpoint: HubModel, dtype: DTypeLike = jnp.float32) -> tuple[Detector, Params]:
     """The detector and its variables."""
     checkpoint.expect("owlvit")
     config, prefix = checkpoint.config["vision_config"], "owlvit.vision_model"
@@ -139,7 +137,7 @@ def load_detector(
 
 
 def load_text_tower(
-    checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32
+    checkpoint: HubModel, dtype: DTypeLike = jnp.float32
 ) -> tuple[TextTower, Params]:
     """The text tower and its variables."""
     checkpoint.expect("owlvit")
@@ -158,7 +156,7 @@ def load_text_tower(
     return tower, transformer.with_kernels_in(dtype, {"params": params})
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+def load_tokenizer(checkpoint: HubModel) -> tokenizers.Tokenizer:
     """CLIP's byte-pair tokenizer, for lower-case words that spaces separate."""
     files = (str(checkpoint.file(name)) for name in ("vocab.json", "merges.txt"))
     tokenizer = tokenizers.Tokenizer(

@@ -9,7 +9,7 @@ import tokenizers
 from jaxtyping import Array, DTypeLike, Float, Int, UInt8
 
 from crec_jax.pretrained import transformer
-from crec_jax.pretrained.hub import Checkpoint, Params
+from crec_jax.pretrained.hub import HubModel, Params
 from crec_jax.pretrained.transformer import Encoder, Shape
 
 END = "</s>"  # It also pads.
@@ -101,7 +101,7 @@ class TextTower(nn.Module):
 
 
 def load_image_tower(
-    checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32
+    checkpoint: HubModel, dtype: DTypeLike = jnp.float32
 ) -> tuple[ImageTower, Params]:
     """The image tower and its variables."""
     checkpoint.expect("siglip")
@@ -132,7 +132,7 @@ def load_image_tower(
 
 
 def load_text_tower(
-    checkpoint: Checkpoint, dtype: DTypeLike = jnp.float32
+    checkpoint: HubModel, dtype: DTypeLike = jnp.float32
 ) -> tuple[TextTower, Params]:
     """The text tower and its variables."""
     checkpoint.expect("siglip")
@@ -153,7 +153,7 @@ def load_text_tower(
     )
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+def load_tokenizer(checkpoint: HubModel) -> tokenizers.Tokenizer:
     """SigLIP's tokenizer, without padding."""
     tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
     tokenizer.no_padding()

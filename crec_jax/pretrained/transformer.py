@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, DTypeLike, Float, Shaped
 
-from crec_jax.pretrained.hub import Checkpoint, Params
+from crec_jax.pretrained.hub import HubModel, Params
 
 # By the names that Hugging Face configs give as `hidden_act`.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -46,7 +46,7 @@ class Shape:
         )
 
 
-class Layout(NamedTuple):
+class LayerNames(NamedTuple):
     """Where a checkpoint keeps each part of a block, below the block's own prefix."""
 
     query: str = "self_attn.q_proj"
@@ -59,7 +59,7 @@ class Layout(NamedTuple):
     mlp_norm: str = "layer_norm2"
 
 
-CLIP_LAYOUT = Layout()
+CLIP_NAMES = LayerNames()
 
 
 def _in_kernel_type(x: Array, kernel: Array, axes: Any, precision: Any) -> Array:
@@ -152,7 +152,7 @@ def cut_patches(pixels: Float[Array, "B H W 3"], side: int) -> Float[Array, "B T
     return grid.swapaxes(2, 3).reshape(count, -1, side * side * 3)
 
 
-def read_patch_embedding(checkpoint: Checkpoint, prefix: str) -> Params:
+def read_patch_embedding(checkpoint: HubModel, prefix: str) -> Params:
     """A patch convolution as the parameters of an `nn.Dense` over `cut_patches`."""
     params = checkpoint.dense(prefix)  # Reversing the axes leaves column, row, channel, output.
     kernel = params["kernel"].swapaxes(0, 1)
@@ -160,7 +160,7 @@ def read_patch_embedding(checkpoint: Checkpoint, prefix: str) -> Params:
 
 
 def read_encoder(
-    checkpoint: Checkpoint, prefix: str, num_layers: int, layout: Layout = CLIP_LAYOUT
+    checkpoint: HubModel, prefix: str, num_layers: int, layout: LayerNames = CLIP_NAMES
 ) -> Params:
     """The parameters of an `Encoder` whose blocks are stored as `prefix`.0, `prefix`.1, ..."""
     return {

@@ -86,13 +86,13 @@ def _place(config: ConfigDict, path: str, shape: Shape) -> tuple[str, Shape]:
 
 
 def _multiplier(config: ConfigDict, path: str) -> float:
-    """That of the innermost part that holds this weight."""
+    """That of the innermost part that holds this weight. "*" is the whole model."""
     factors = rate_multipliers(config)
     return factors.get(max((p for p in factors if _is_in(path, p)), key=len, default=""), 1.0)
 
 
 def _is_in(path: str, part: str) -> bool:
-    return f"{path}/".startswith(f"params/{part}/")
+    return part == "*" or f"{path}/".startswith(f"params/{part}/")
 
 
 def _is_matrix(x: Array) -> bool:

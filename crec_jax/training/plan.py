@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
-from crec_jax.config import flat_config
+from crec_jax.config import flat_config, following
 from crec_jax.inference.calibration import Calibration
 from crec_jax.inference.workdir import Run, Workdir
 from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 _LOCAL = ("data.annotations", "data.images", "data.columns", "data.workers", "train.profile_steps")
 # What may differ when a run resumes.
 _MAY_CHANGE = (
-    *_LOCAL, "dtype", "scenes.val", "train.num_steps", "train.epochs", "train.log_every",
-    "train.checkpoint_every", "train.keep_checkpoints", "eval.",
+    *_LOCAL, "dtype", "scenes.val", "train.num_steps", "train.min_steps", "train.epochs",
+    "train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "eval.",
 )  # fmt: skip
 
 
@@ -58,6 +58,8 @@ def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
     """Starts from the workdir's own checkpoint, else from `init_from`, else from scratch."""
     layout = batch_layout(config)
     stored = run_to_resume(workdir)
+    if stored or config.init_from:
+        config = following(config, stored.config if stored else _parent(config).read_run().config)
     if stored:
         config = _as_it_began(config, stored)
         check_same_config(config, stored.config, workdir)

@@ -134,7 +134,7 @@ def _loss_terms(
         total = jax.lax.psum(jnp.where(mask, counts, 0).sum(), DEVICE_AXIS)
         return jnp.where(mask, values, 0).sum() / jnp.maximum(jax.lax.stop_gradient(total), 1)
 
-    sums, counts = family.localization_loss(outputs, batch.box, ~batch.is_counterfactual)
+    sums, counts = family.localization_loss(outputs, batch.boxes, ~batch.is_counterfactual)
     labelled = (
         outputs.word_logits,
         batch.query["word_mask"],

@@ -74,10 +74,10 @@ class BoxTask:
 
     def batches(self, run: Run) -> Any:
         """A picklable function from a step to this host's batch."""
-        config, rows, featurizer = self._config, self.dataset.train, self.family.featurizer
+        config, rows = self._config, self.dataset.train
         queries = dict.fromkeys(query for row in rows for query in (row.query, *row.counterparts))
         self.family.prepare(list(dict.fromkeys(row.photo for row in rows)), list(queries))
-        shared = featurizer, self._layout, config.data.negatives
+        shared = self.family.training_featurizer, self._layout, config.data.negatives
         stages = [
             loader.TrainingBatches(stage, *shared, config.seed + index) if steps else None
             for index, (stage, steps) in enumerate(zip(self.stages, run.stage_steps, strict=True))
@@ -169,7 +169,7 @@ def stage_steps(
             "There is nothing to train on: no training row has a box, "
             "or the only stage with rows has 0 epochs."
         )
-    total = config.train.num_steps or max(round(first + second), 2)
+    total = config.train.num_steps or max(round(first + second), config.train.min_steps, 2)
     if config.train.num_steps and first and second:
         first, second = config.train.epochs
     last = round(total * second / (first + second))

@@ -122,6 +122,7 @@ def test_a_photo_is_not_mirrored_unless_all_its_words_can_be(doubtful):
     batch = make(0)
     assert (batch.query["tokens"] == vocabulary.encode([query], 8)["tokens"]).all()
     assert (batch.box[..., 2] < 20).all()
+    assert len(np.unique(batch.box[..., 2])) > 2  # It is still scaled and moved.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

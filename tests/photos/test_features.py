@@ -42,20 +42,25 @@ def test_overlaps_match_the_pipelines():
     np.testing.assert_allclose(found, iou(boxes[:2, None], boxes), atol=1e-3)
 
 
-class CountingEncoders:
-    photo_key = word_key = "first"
+class StandIn:
+    """For a hub model, and for the image and the text encoders. It notes what it is asked."""
 
-    def __init__(self):
-        self.seen = []
+    num_detections = 1
 
-    def photo(self, image):
-        self.seen.append(image.size)
-        return {"boxes": np.float32([[0.1, 0.2, 0.3, 0.4]])}
+    def __init__(self, revision):
+        self.revision, self.seen = revision, []
 
-    def words(self, words):
-        self.seen += words
-        rows = np.float16([[len(word)] for word in words])
-        return {"owlvit": rows, "siglip": rows, "is_whole": rows[:, 0] < 6}
+    def encode(self, images, names):
+        self.seen += [image.size for image in images]
+        boxes = np.float32([[0.1, 0.2, 0.3, 0.4]])
+        return [{"size": np.array(image.size), "boxes": boxes} for image in images]
+
+    def embed(self, encoder, texts):
+        self.seen += texts if encoder == "siglip" else []
+        return {text: np.float16([len(text)]) for text in texts}
+
+    def can_read(self, word):
+        return len(word) < 6
 
 
 @pytest.fixture
@@ -67,11 +72,13 @@ def photos(tmp_path, monkeypatch):
     return [FilePhoto(path, None, path) for path in paths]
 
 
-def prepared(photos, queries=(("left", "man"),), key="first"):
+def prepared(photos, queries=(("left", "man"),), key="first", store=True):
     family = PhotosFamily(load_config("configs/crec.py:photos"), frozenset({"skateboarder"}))
-    family.encoders = CountingEncoders()
-    family.encoders.photo_key = family.encoders.word_key = key
-    family.prepare(photos, queries)
+    family.encoders = stand_in = StandIn(key)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("HubModel.named", "ImageEncoders", "texts.TextEncoders"):
+            patch.setattr(f"crec_jax.families.photos.features.{name}", lambda *_: stand_in)
+        family.prepare(photos, queries, store)
     return family
 
 
@@ -86,7 +93,7 @@ def test_the_cache_goes_by_content_and_by_encoder(photos, tmp_path):
 
 
 def test_a_prediction_writes_nothing(photos, tmp_path):
-    family = prepared(photos[:1])
+    family = prepared(photos[:1], store=False)
     assert family.featurizer.view(photos[0], None).frame.photo_size == (8, 4)
     assert not (tmp_path / "cache").exists()
 
@@ -114,6 +121,14 @@ def test_a_mirrored_view_mirrors_the_candidates(photos):
     for arrays, frame in views:
         expected = [0.7, 0.2, 0.9, 0.4] if frame.mirrored else [0.1, 0.2, 0.3, 0.4]
         np.testing.assert_allclose(arrays["boxes"], [expected], atol=1e-6)
+
+
+def test_a_word_outside_every_chunk_goes_with_the_one_that_follows(photos):
+    query = ("big", "dog", "under", "the", "table", "left")
+    arrays = prepared(photos, [query]).featurizer.encode([query])
+    assert arrays["chunk_number"][0, :7].tolist() == [1, 1, 0, 0, 2, 0, 0]
+    dog, table = len("a big dog"), len("a table")
+    assert arrays["chunk"][0, :7, 0].tolist() == [dog, dog, table, table, table, dog, 0]
 
 
 def test_only_known_words_are_judged(photos):

@@ -1,5 +1,6 @@
 """The shipped head on photos unlike RefCOCO's, and fine-tuning it. One file, to load it once."""
 
+import pathlib
 import re
 
 import jax
@@ -9,7 +10,6 @@ import skimage.data
 from PIL import Image
 
 from crec_jax import main
-from crec_jax.families.photos.family import PhotosFamily
 from crec_jax.inference.workdir import SHIPPED, TrainedModel
 from crec_jax.photos import rebuild
 from crec_jax.predict import Predictor
@@ -49,6 +49,20 @@ def test_tells_left_from_right(predictor):
     assert not right.found
 
 
+def test_a_head_of_the_first_release_gives_the_answers_that_it_gave_then():
+    workdir = pathlib.Path(__file__).parents[1] / "fixtures" / "format_1" / "photos_head"
+    then = {
+        "her hair": (0.9482, (20.66, 16.78, 363.98, 505.68)),
+        "flag on the left": (0.9802, (0.0, 4.05, 100.61, 501.07)),
+        "the elephant": (0.0018, (0.0, 76.02, 368.66, 512.0)),
+        "two helmets": (0.9404, (271.65, 350.38, 504.37, 508.43)),
+    }
+    for result in Predictor.load(workdir).predict(skimage.data.astronaut(), then):
+        probability, box = then[result.query]
+        assert result.probability == pytest.approx(probability, abs=0.01)
+        assert result.best_box == pytest.approx(box, abs=1)
+
+
 def files_with_paths(folder):
     files = [path for path in folder.rglob("*") if path.is_file()]
     assert files
@@ -70,7 +84,9 @@ def quick_compiles():
 def test_one_command_fine_tunes_it_on_a_table(model, predictor, tmp_path, monkeypatch, request):
     """The table gives the cup's name to the spoon, which only training can teach."""
     monkeypatch.setenv("CREC_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(PhotosFamily, "encoders", model.family.encoders)  # Loaded already.
+    loaded, module = model.family.features, "crec_jax.families.photos.features"
+    monkeypatch.setattr(f"{module}.ImageEncoders", lambda *_: loaded.image_encoders)
+    monkeypatch.setattr(f"{module}.texts.TextEncoders", lambda *_: loaded.text_encoders)
     coffee, spoon = skimage.data.coffee(), (325, 65, 425, 325)
     Image.fromarray(coffee).save(tmp_path / "coffee.png")
     Image.fromarray(skimage.data.chelsea()).save(tmp_path / "cat.png")

@@ -62,6 +62,13 @@ def either(request):
     return f"--workdir={request.param}"
 
 
+@pytest.mark.parametrize(("num_steps", "expected"), [(0, 500), (8, 8)])
+def test_a_small_table_trains_for_min_steps_unless_a_length_is_given(workdir, num_steps, expected):
+    lengths = (f"train.num_steps={num_steps}", "train.min_steps=500")
+    planned = plan.plan_run(tiny.config("data.annotations=rows.csv", *lengths), Workdir("new"))
+    assert sum(planned.run.stage_steps) == expected
+
+
 def test_a_missing_annotation_file(refusal, either):
     assert "gone.json" in refusal(either, annotations="gone.json")
 

@@ -16,7 +16,7 @@ from crec_jax.diagnostics import sec
 from crec_jax.diagnostics.attribution import Features, Probe, grid_regions
 from crec_jax.diagnostics.subjects import Blank
 from crec_jax.diagnostics.suite import Pair, Side
-from crec_jax.inference.result import read_results
+from crec_jax.inference.reading import read_queries
 from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import TrainedModel
 from crec_jax.models.outputs import counterfactual_logit
@@ -59,16 +59,10 @@ class BoxSubject:
         self._family.prepare([side.photo for side in sides], [self._words(side) for side in sides])
 
     def answer(self, sides: Sequence[Side]) -> list[sec.BoxOutput]:
-        outputs = []
-        for side in sides:
-            query = [self._words(side)]
-            said = self._runner.answer(self._weights, self._runner.pack([(side.photo, query)]))
-            probability = self._trained.calibration.match_probability(said.logit)
-            [result] = read_results(
-                [""], query, probability, said.box, said.blame_logits, said.word_mask
-            )
-            outputs.append(sec.BoxOutput(result.found, result.best_box, result.mismatch))
-        return outputs
+        requests = [(side.photo, [side.phrase or ""]) for side in sides]
+        readings = read_queries(self._runner, self._weights, requests)
+        results = [reading.result(self._trained.calibration) for reading in readings]
+        return [sec.BoxOutput(x.found, x.best_box, x.mismatch) for x in results]
 
     def target(self, pair: Pair, output: list[Any]) -> str | None:
         if not sec.moves_verdict(pair):
@@ -154,6 +148,9 @@ class BoxSubject:
                 x.reshape(y.shape).astype(y.dtype) for x, y in zip(values, like, strict=True)
             ]
         else:
+            real = nest(weights), self._encode(weights, photo), query, False
+            _, noted = self._model.apply(*real, method="answer", mutable="intermediates")
+            query = query | noted.get("intermediates", {})
             given = {name: x[None] for name, x in zip(_OF_BOXES, values, strict=True)}
             given["colors"] = given["colors"] ** 2 + 1e-12
             features = self._encode(weights, photo | given)
@@ -171,6 +168,9 @@ def _candidates(view: View) -> list[Features]:
     # The head takes the histograms' square root, which has no gradient at an empty bin.
     rows["colors"] = np.sqrt(rows["colors"])
     regions = view.frame.to_photo(view.arrays["boxes"])
+    is_real = view.arrays["scale"][:, None] > 0  # The rest pad a thumbnail's detections.
+    masked = [(x, is_real[: len(x)]) for x in rows.values()]
     return [
-        Features(x, np.broadcast_to(x.mean(0), x.shape), regions[: len(x)]) for x in rows.values()
+        Features(x, np.where(mask, x.mean(0, where=mask), x), regions[: len(x)])
+        for x, mask in masked
     ]

@@ -4,36 +4,32 @@ import collections
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import tqdm
 from etils import epath
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
-from crec_jax.families.photos.encoders import Encoders
+from crec_jax.families.photos import texts
+from crec_jax.families.photos.chunks import chunks_of
+from crec_jax.families.photos.encoders import object_names
+from crec_jax.families.photos.features import Features
 from crec_jax.families.photos.featurizer import CachedFeaturizer
-from crec_jax.families.photos.head import ENCODERS, Head
-from crec_jax.models.localization import overlaps
+from crec_jax.families.photos.head import Head
+from crec_jax.families.photos.losses import candidate_loss
+from crec_jax.families.photos.scene import ENCODERS
 from crec_jax.models.outputs import Outputs
-from crec_jax.pretrained.hub import Checkpoint
-from crec_jax.storage.cache import content_key, user_cache
+from crec_jax.storage.cache import Cache
 from crec_jax.weights import Variables
-from input_pipeline import images
-from input_pipeline.featurizer import Arrays
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Photo, Record, by_photo
 from input_pipeline.text import Words, mirror_words
 
 _VOCABULARY = "vocabulary.json"
 _MIN_WORD_COUNT = 3  # Rarer words may well be typos.
-_WORDS_PER_FILE = 256
 _CENTRE_PHOTOS = 300
-_OVERLAP_WEIGHT = 2.0
 
 
 @dataclasses.dataclass
@@ -41,10 +37,12 @@ class PhotosFamily:
     """See `crec_jax.families.protocol.Family`."""
 
     config: ConfigDict
-    vocabulary: frozenset[str]
+    vocabulary: frozenset[str]  # Words that are known whatever the encoders make of them.
+    tuned: tuple[str, ...] = ()  # The nouns that fine-tuning has a vector for, in `Tuning`'s order.
     _records: Sequence[Record] = ()
+    _stored: epath.Path | None = None  # A workdir that may hold embeddings.
 
-    frozen = ("centres", "scene/centres")
+    frozen = ("centres", "scene/centres", "photo_centre")
 
     @classmethod
     def create(cls, config: ConfigDict, records: Sequence[Record], parent: Self | None) -> Self:
@@ -52,128 +50,114 @@ class PhotosFamily:
         queries = {(row.photo, row.query) for row in records if row.box}
         counts = collections.Counter(word for _, query in queries for word in query)
         words = tuple(word for word, count in counts.items() if count >= _MIN_WORD_COUNT)
-        inherited = parent.vocabulary if parent else frozenset()
-        return cls(config, inherited.union(words, mirror_words(words)), records)
+        if not parent:
+            return cls(config, frozenset(words + mirror_words(words)), (), records)
+        nouns = {query[x.stop - 1] for _, query in queries for x in chunks_of(query)[:1]}
+        new = sorted(nouns - set(parent.tuned)) if config.photos.num_proposals else []
+        vocabulary = parent.vocabulary.union(words, mirror_words(words), new)
+        return cls(config, vocabulary, (*parent.tuned, *new), records, parent._stored)
 
     @classmethod
     def load(cls, config: ConfigDict, directory: epath.Path) -> Self:
         """Reads the vocabulary."""
-        return cls(config, frozenset(json.loads((directory / _VOCABULARY).read_bytes())["words"]))
+        stored = json.loads((directory / _VOCABULARY).read_bytes())
+        tuned = tuple(stored.get("tuned", ()))
+        return cls(config, frozenset(stored["words"]), tuned, (), directory)
 
     def save(self, directory: epath.Path) -> None:
-        """Writes the vocabulary."""
-        write_atomically(directory / _VOCABULARY, json.dumps({"words": sorted(self.vocabulary)}))
+        """Writes the vocabulary, and the embeddings that would slow a first prediction most."""
+        stored = {"words": sorted(self.vocabulary), "tuned": self.tuned}
+        write_atomically(directory / _VOCABULARY, json.dumps(stored))
+        for name, wanted in (("owlvit", object_names()), ("siglip", self.vocabulary)):
+            known = self.features.embeddings[name]
+            kept = {text: known[text] for text in sorted(wanted) if text in known}
+            Cache(directory).write(self._embeddings_file(name), texts.to_arrays(kept))
 
     @functools.cached_property
     def model(self) -> Head:
         """The head, with the config's values as plain fields."""
         fields = self.config.photos.to_dict()
         names = {field.name for field in dataclasses.fields(Head)} & set(fields)
-        return Head(**{name: fields[name] for name in names})
+        return Head(**{name: fields[name] for name in names}, num_tuned=len(self.tuned))
 
     @functools.cached_property
-    def encoders(self) -> Encoders:
-        """The frozen encoders, downloaded if need be."""
-        photos = self.config.photos
-        detector, embedder = (Checkpoint.named(photos[name]) for name in ENCODERS)
-        return Encoders(detector, embedder, photos.image_side, photos.num_candidates)
+    def features(self) -> Features:
+        """The frozen encoders, with the embeddings that the workdir holds for them."""
+        features = Features(self.config.photos)
+        for name in ENCODERS:
+            file = self._embeddings_file(name, features)
+            if self._stored and file in Cache(self._stored):
+                features.embeddings[name] |= texts.from_arrays(Cache(self._stored).read(file))
+        return features
 
     @functools.cached_property
     def featurizer(self) -> CachedFeaturizer:
         """Reads the features of whatever `prepare` has seen."""
-        cache, data = user_cache("photos", self.encoders.photo_key), self.config.data
-        return CachedFeaturizer(cache, data.max_words, data.flip, self.vocabulary)
+        features, data = self.features, self.config.data
+        rows = {word: row for row, word in enumerate(self.tuned, 1)}
+        return CachedFeaturizer(
+            features.cache,
+            data.max_words,
+            data.flip,
+            features.image_encoders.num_detections,
+            rows if self.gives_several else None,
+            features.photos,
+            features.embeddings["owlvit"],
+            features.embeddings["siglip"],
+        )
+
+    @property
+    def gives_several(self) -> bool:
+        """A head with proposals does."""
+        return self.config.photos.num_proposals > 0
+
+    @property
+    def training_featurizer(self) -> CachedFeaturizer:
+        """The head has no table of positions, so it can train on fewer words than it will read."""
+        length = min(self.config.data.max_words, self.config.photos.training_words)
+        return dataclasses.replace(self.featurizer, max_words=length)
 
     def prepare(
         self, photos: Sequence[Photo], queries: Sequence[Words], store: bool = True
     ) -> None:
-        """Runs the encoders on the photos and words that they haven't seen.
-
-        Without `store`, the photos stay in memory until the next call, and nothing is written.
-        """
-        distinct = list(dict.fromkeys(photos))
-        words = {word for query in queries for word in query[: self.config.data.max_words]}
-        words.update(mirror_words(tuple(words)))
-        if not store or len(distinct) == 1:
-            self._hold_photos(distinct)
-            self._add_words(sorted(words - self.featurizer.words.keys()))
-        else:
-            self._prepare_photos(distinct)
-            self._prepare_words(words)
+        """Runs the encoders on the photos, words and chunks that they haven't seen."""
+        features, is_known = self.features, self.featurizer.is_known
+        (features.store_photos if store else features.hold_photos)(list(dict.fromkeys(photos)))
+        read = {query[: self.config.data.max_words] for query in queries}
+        if store:  # As training will have them.
+            read |= {query[: self.training_featurizer.max_words] for query in read}
+            read |= set(map(mirror_words, read))
+        words = {word for query in read for word in query}
+        chunks = {chunk.text for query in read for chunk in chunks_of(query) if self.gives_several}
+        features.add_texts("owlvit", words | chunks, store)
+        features.add_texts("siglip", words, store)
+        for word in words - is_known.keys():
+            is_known[word] = word in self.vocabulary or features.text_encoders.can_read(word)
 
     def load_pretrained(self, variables: Variables) -> Variables:
         """Sets the centres to the mean embeddings of the training words and candidates."""
         photos = list(by_photo(self._records))[:_CENTRE_PHOTOS]
         queries = [row.query[: self.config.data.max_words] for row in self._records]
         self.prepare(photos, queries)
-        count, featurizer = self.config.photos.num_candidates, self.featurizer
-        words = [featurizer.words[word] for word in sorted(set().union(*queries))]
-        params = variables["params"]
-        for name in ENCODERS:
-            params["centres"][name] = np.mean([word[name] for word in words], 0, np.float32)
-        kept = {"owlvit": slice(count), "siglip": slice(None), "patches": slice(None)}
-        views = (featurizer.view(photo, None).arrays for photo in photos)
-        means = [
-            {k: view[k][rows].mean(0, np.float32) for k, rows in kept.items()} for view in views
-        ]
-        for name in kept:
-            params["scene"]["centres"][name] = np.mean([mean[name] for mean in means], 0)
+        params, words = variables["params"], sorted(set().union(*queries))
+        for name, known in self.features.embeddings.items():
+            params["centres"][name] = np.mean([known[word] for word in words], 0, np.float32)
+        count, sums = self.config.photos.num_candidates, collections.defaultdict(list)
+        for photo in photos:
+            arrays = self.featurizer.view(photo, None).arrays
+            for name in arrays.keys() & {*ENCODERS, "patches", "whole"}:
+                rows = arrays[name][: count if name in ENCODERS else None]
+                sums[name].append(rows.mean(0, np.float32))
+        for name, means in sums.items():
+            centres = params["photo_centre"] if name == "whole" else params["scene"]["centres"]
+            centres[name] = np.mean(means, 0)
         return variables
 
     def localization_loss(
-        self, outputs: Outputs, box: Float[Array, "P Q 4"], has_box: Bool[Array, "P Q"]
+        self, outputs: Outputs, boxes: Float[Array, "P Q K 4"], has_box: Bool[Array, "P Q"]
     ) -> tuple[Float[Array, "P Q"], Float[Array, "P Q"]]:
-        """Eq. 6 over candidates: cross-entropy towards those on the target, and their GIoU."""
-        iou, generalized = overlaps(outputs.boxes, box)
-        iou = jax.lax.stop_gradient(iou)
-        targets = jax.nn.softmax(10 * iou, where=iou > 0.4)
-        losses = _OVERLAP_WEIGHT * (1 - generalized) - jnp.log(outputs.attention + 1e-9)
-        # A query whose target no candidate covers has nothing to teach.
-        counts = (has_box & (iou.max(-1) > 0.4)).astype(jnp.float32)
-        return counts * (targets * losses).sum(-1), counts
+        """See `candidate_loss`."""
+        return candidate_loss(outputs, boxes, has_box)
 
-    def _encode(self, data: bytes, photo: Photo) -> Arrays:
-        image = images.decode(data, photo.name)
-        return self.encoders.photo(image) | {"size": np.array(image.size)}
-
-    def _hold_photos(self, photos: Sequence[Photo]) -> None:
-        known = self.featurizer.photos
-        for earlier in [other for other, kept in known.items() if not isinstance(kept, str)]:
-            del known[earlier]
-        for photo in photos:
-            key = content_key(data := photo.read())
-            known[photo] = key if key in self.featurizer.cache else self._encode(data, photo)
-
-    def _prepare_photos(self, photos: Sequence[Photo]) -> None:
-        cache = self.featurizer.cache
-        keys = {photo: content_key(photo.read()) for photo in photos}
-        missing = {key: photo for photo, key in keys.items() if key not in cache}
-        for key, photo in _progress(list(missing.items()), "Encoding photos", "photo"):
-            cache.write(key, self._encode(photo.read(), photo))
-        self.featurizer.photos.update(keys)
-
-    def _prepare_words(self, words: set[str]) -> None:
-        cache, known = user_cache("words", self.encoders.word_key), self.featurizer.words
-        if not words <= known.keys():
-            for key in cache.keys():  # noqa: SIM118
-                stored = cache.read(key)
-                self._keep(stored.pop("words").tobytes().decode().split(), stored)
-        missing = sorted(words - known.keys())
-        for start in _progress(range(0, len(missing), _WORDS_PER_FILE), "Encoding words", "batch"):
-            batch = missing[start : start + _WORDS_PER_FILE]
-            text = " ".join(batch).encode()
-            arrays = self._add_words(batch) | {"words": np.frombuffer(text, np.uint8)}
-            cache.write(content_key(text), arrays)
-
-    def _add_words(self, words: Sequence[str]) -> Arrays:
-        arrays = self.encoders.words(words) if words else {}
-        self._keep(words, arrays)
-        return arrays
-
-    def _keep(self, words: Sequence[str], arrays: Arrays) -> None:
-        for row, word in enumerate(words):
-            self.featurizer.words[word] = {name: x[row] for name, x in arrays.items()}
-
-
-def _progress(items: Sequence, title: str, unit: str) -> Iterable:
-    return tqdm.tqdm(items, title, unit=unit, mininterval=1, disable=not items)
+    def _embeddings_file(self, encoder: str, features: Features | None = None) -> str:
+        return f"words-{encoder}-{(features or self.features).text_key}"

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
-def describe(boxes: Float[Array, "P N 4"]) -> Float[Array, "P N C"]:
+def describe(boxes: Float[Array, "*B N 4"]) -> Float[Array, "*B N C"]:
     """Position, size, shape and which edges of the photo cut the box, each of order 1."""
     centre, size = _centre(boxes) - 0.5, _size(boxes)
     margins = jnp.concatenate([boxes[..., :2], 1 - boxes[..., 2:]], -1)
@@ -21,9 +21,9 @@ def describe(boxes: Float[Array, "P N 4"]) -> Float[Array, "P N C"]:
 
 
 class Pairs:
-    """Each of N boxes against each of T others; every array is P x N x T."""
+    """Each of N boxes against each of T others; every array ends in N x T."""
 
-    def __init__(self, boxes: Float[Array, "P N 4"], others: Float[Array, "P T 4"]) -> None:
+    def __init__(self, boxes: Float[Array, "*B N 4"], others: Float[Array, "*B T 4"]) -> None:
         # Coordinates go first, which leaves a long last axis to vectorise over.
         self._a = a = jnp.moveaxis(boxes, -1, 0)[..., None]
         self._b = b = jnp.moveaxis(others, -1, 0)[..., None, :]
@@ -36,7 +36,7 @@ class Pairs:
         gap = jnp.maximum(-sides[0], 0) + jnp.maximum(-sides[1], 0)
         self.is_near = jnp.exp(-12 * gap) * (1 - self.iou) ** 2
 
-    def relations(self) -> Float[Array, "P K N T"]:
+    def relations(self) -> Float[Array, "*B K N T"]:
         """How far each other box is left, right, above, below, behind, larger and so on."""
         a, b = self._a, self._b
         is_apart = jax.nn.sigmoid(12 * (0.55 - self.iou))
@@ -49,15 +49,15 @@ class Pairs:
         sides = [is_apart * jax.nn.sigmoid(sign * lead - 1) for lead in leads for sign in (1, -1)]
         close = [self.is_near * side for side in sides[:4]]
         nested = [(1 - self.iou) * share**4 for share in (self.holds, self.is_held)]
-        return jnp.stack([*sides, *close, *nested, self.iou**2, is_apart], 1)
+        return jnp.stack([*sides, *close, *nested, self.iou**2, is_apart], -3)
 
 
-def shift(boxes: Float[Array, "P N 4"], offsets: Float[Array, "P N 4"]) -> Float[Array, "P N 4"]:
+def shift(boxes: Float[Array, "*B N 4"], offsets: Float[Array, "*B N 4"]) -> Float[Array, "*B N 4"]:
     """Moves each edge by a share of the box's size, too little to turn it inside out."""
     return (boxes + 0.45 * jnp.tanh(offsets) * jnp.tile(_size(boxes), 2)).clip(0, 1)
 
 
-def offsets(boxes: Float[Array, "P N 4"], goals: Float[Array, "P N 4"]) -> Float[Array, "P N 4"]:
+def offsets(boxes: Float[Array, "*B N 4"], goals: Float[Array, "*B N 4"]) -> Float[Array, "*B N 4"]:
     """How far each edge is from its goal, as a share of the box's size."""
     return (goals - boxes) / jnp.tile(_size(boxes) + 0.01, 2)
 

@@ -4,8 +4,6 @@ import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
-from input_pipeline.boxes import iou
-
 SMALL_AREA = 0.03  # People seldom refer to anything below this share of a photo.
 DUPLICATE_IOU = 0.75
 
@@ -21,10 +19,14 @@ def rank(
     area = (boxes[:, 2:] - boxes[:, :2]).prod(-1)
     score = objectness + 1.5 * np.log(np.clip(area / SMALL_AREA, 1e-6, 1))
     order = np.argsort(-score, kind="stable")
-    overlaps = iou(boxes[order, None], boxes[order]) > DUPLICATE_IOU
+    x1, y1, x2, y2 = boxes[order].astype(np.float64).T
+    shared = _shared(x1, x2) * _shared(y1, y2)
+    sizes = shared.diagonal()
+    overlaps = np.triu(shared > DUPLICATE_IOU * (sizes[:, None] + sizes - shared), 1)
     is_duplicate = np.zeros(len(order), bool)
-    for index in range(1, len(order)):
-        is_duplicate[index] = (overlaps[index, :index] & ~is_duplicate[:index]).any()
+    for index in range(len(order)):
+        if not is_duplicate[index]:
+            is_duplicate |= overlaps[index]
     return order[np.argsort(is_duplicate, kind="stable")]
 
 
@@ -49,10 +51,17 @@ def color_histograms(
     tones = (1 - bright, bright * vivid, bright * (1 - vivid))
     shares = np.concatenate([*(colored * tone * hues for tone in tones), (1 - colored) * greys], 1)
 
-    cuts = np.linspace(boxes[:, 1], boxes[:, 3], NUM_BANDS + 1, axis=1)
-    bands = np.repeat(boxes, NUM_BANDS, 0)
-    bands[:, 1], bands[:, 3] = cuts[:, :-1].ravel(), cuts[:, 1:].ravel()
-    return (patch_weights(bands, _COLOR_GRID) @ shares).reshape(len(boxes), -1)
+    left, top, right, bottom = boxes.T
+    # A box's bands share their columns, so those are summed first, and once.
+    by_column = shares.reshape(_COLOR_GRID, _COLOR_GRID, -1).swapaxes(0, 1).astype(np.float32)
+    rows = np.tensordot(_profile(left, right, _COLOR_GRID), by_column, 1)
+    cuts = np.linspace(top, bottom, NUM_BANDS + 1, axis=1)
+    bands = _profile(cuts[:, :-1].ravel(), cuts[:, 1:].ravel(), _COLOR_GRID)
+    return (bands.reshape(len(boxes), NUM_BANDS, -1) @ rows).reshape(len(boxes), -1)
+
+
+def _shared(start: Float[np.ndarray, " T"], end: Float[np.ndarray, " T"]) -> np.ndarray:
+    return (np.minimum.outer(end, end) - np.maximum.outer(start, start)).clip(0)
 
 
 def _profile(

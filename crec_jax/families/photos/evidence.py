@@ -1,0 +1,90 @@
+"""What the frozen encoders say about each word and candidate. Nothing here is learnt.
+
+Each cue is a P x Q x L x N array. The constants only bring them near zero mean and unit spread.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from crec_jax.families.photos import geometry
+from crec_jax.families.photos.scene import Candidates, Inputs
+
+Cue = Float[Array, "P Q L N"]
+Logits = Float[Array, "P Q L T"]  # OWL-ViT's, for a text on every detection.
+
+_COSINE_GAIN = 12
+_PATCH_SHARPNESS = 15  # Lets the best few patches speak for a box.
+_NEVER = -30.0  # The logit of the rows that pad a thumbnail's detections.
+
+
+def detect(photo: Inputs, texts: Float[Array, "P Q L C"]) -> Logits:
+    """How well each detection fits each text."""
+    shift, scale = photo["shift"][:, None, None], photo["scale"][:, None, None]
+    cosine = jnp.einsum("pqlc,ptc->pqlt", texts, photo["owlvit"])
+    return jnp.where(scale > 0, (cosine + shift) * scale, _NEVER)
+
+
+def of_words(
+    scene: Candidates, logits: Logits, owlvit: Array, siglip: Array, mask: Bool[Array, "P Q L 1"]
+) -> list[Cue]:
+    """For each word alone, given its centred embeddings."""
+    best, own = logits.max(-1, keepdims=True), _at_candidates(logits, scene)
+    odds = jnp.exp(logits - best)
+    inside, near = (jnp.log(odds @ x.mT + 1e-3) for x in (scene.inside, scene.near))
+    objectness = scene.objectness[:, :, None]
+    salience = nn.softmax(objectness / 2)
+    cues = [own / 3 + 2, (own - best) / 3 + 1, (own - objectness) / 3 + 1, inside / 2, near / 2]
+    cues.append(jnp.broadcast_to(best / 2 + 2, own.shape))
+    for words, boxes in ((owlvit, scene.owlvit), (siglip, scene.siglip)):
+        cosine = _COSINE_GAIN * words @ boxes.mT
+        cues += [cosine, cosine - (cosine * salience).sum(-1, keepdims=True)]
+    maps = jnp.exp(_PATCH_SHARPNESS * jnp.einsum("pqlc,pgc->pqlg", siglip, scene.patches))
+    alone = jnp.log(maps @ scene.patch_weights.mT + 1e-6)
+    # Whether a word fits the patches that its neighbour fits: is it the shirt that is blue?
+    together = jnp.log((maps * roll(maps, -1)) @ scene.patch_weights.mT + 1e-6)
+    has_next = roll(mask.astype(jnp.float32), -1)
+    with_next = has_next * (together - roll(alone, -1) - alone)
+    cues += [alone, alone - jnp.log(maps.mean(-1, keepdims=True))]
+    return [*cues, 2 * with_next, 2 * roll(with_next, 1)]
+
+
+def of_chunks(
+    scene: Candidates, logits: Logits, siglip: Array, whole: Float[Array, "P 1 C"], query: Inputs
+) -> list[Cue]:
+    """For each word's whole chunk, and for the whole photo. Both embeddings are centred."""
+    best, own = logits.max(-1, keepdims=True), _at_candidates(logits, scene)
+    number = query["chunk_number"]
+    is_together = (number[..., None] == number[..., None, :]) & (number[..., None] > 0)
+    # SigLIP's text tower is too slow to run on every chunk, so the sum of its words stands in.
+    chunk = is_together.astype(jnp.float32) @ siglip
+    chunk *= jax.lax.rsqrt((chunk * chunk).sum(-1, keepdims=True) + 1e-6)
+    cues = [own / 3 + 2, (own - best) / 3 + 1, best / 2 + 2, _COSINE_GAIN * chunk @ scene.siglip.mT]
+    cues += [_COSINE_GAIN * x @ whole[:, None].mT for x in (siglip, chunk)]
+    return [jnp.broadcast_to(cue, own.shape) for cue in cues]
+
+
+def landmarks(
+    scene: Candidates, logits: Logits, detections: Float[Array, "P T 4"]
+) -> Float[Array, "P Q L N K"]:
+    """Where each candidate lies from the thing that each word's chunk names.
+
+    A word such as "under" has the chunk that follows it. Its thing is taken as the likeliest
+    detection, which may be too small to be a candidate, and then as the likely candidates.
+    """
+    logits = jax.lax.stop_gradient(logits)
+    best = jax.vmap(lambda boxes, index: boxes[index])(detections, logits.argmax(-1))
+    from_best = geometry.Pairs(scene.found_boxes, best).relations().transpose(0, 1, 4, 3, 2)
+    shares = nn.softmax(_at_candidates(logits, scene))
+    from_likely = jnp.einsum("pqknm,pqlm->pqlnk", scene.relations, shares)
+    return jnp.concatenate([from_best, from_likely], -1)
+
+
+def roll(x: Float[Array, "P Q L C"], places: int) -> Float[Array, "P Q L C"]:
+    """Moves the words along, filling with zeros."""
+    return jax.lax.pad(x, 0.0, [(0, 0, 0), (0, 0, 0), (places, -places, 0), (0, 0, 0)])
+
+
+def _at_candidates(logits: Logits, scene: Candidates) -> Cue:
+    return jnp.take_along_axis(logits, scene.detection[:, :, None], -1, mode="promise_in_bounds")

@@ -1,0 +1,161 @@
+"""What the two encoders agree that a training photo shows. These labels are the models' own."""
+
+import functools
+import importlib.resources
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+from crec_jax.families.photos.chunks import prompt
+from crec_jax.families.photos.encoders import object_names
+from crec_jax.families.photos.family import PhotosFamily
+from input_pipeline.boxes import Box, area, from_corners, iou
+from input_pipeline.records import Photo
+from input_pipeline.text import split_words
+
+COLORS = tuple("black white gray brown red orange yellow green blue purple pink".split())  # noqa: SIM905
+NOUN_LISTS = ("worn", "worn in pairs", "parts", "things")
+
+_SURE, _POSSIBLE, _ABSENT = 0.25, 0.1, 0.08  # OWL-ViT's probabilities, which run low.
+_AGREES, _INSISTS = 1.0, 2.5  # SigLIP's score, in standard deviations over all the nouns.
+_RIVAL_NAME = 0.4  # A box may be called anything within this of its best logit.
+_RIVAL_BOX = 0.8  # And a name goes to every box within this of its best one.
+_MIN_AREA = 0.001
+_VOUCHED_FOR = 0.03  # Probability enough for a thing that a person has named.
+_MOST_OF_OWNER = 0.7
+
+
+class Sighting(NamedTuple):
+    """A noun, with every box that it names, the surest first."""
+
+    noun: str
+    boxes: list[Box]
+    color: str | None  # Of a lone object, where both encoders name the same one.
+    other_colors: list[str]  # Those that both rule out.
+
+
+@functools.cache
+def word_lists() -> dict[str, list[str]]:
+    """The lists of words.txt, by title."""
+    text = (importlib.resources.files(__package__) / "words.txt").read_text()
+    _, *parts = re.split(r"^\[(.+)\]$", re.sub(r"(?m)^#.*", "", text), flags=re.MULTILINE)
+    return {
+        title: [entry.strip() for entry in body.split(",")]
+        for title, body in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+class Observer:
+    """Asks the frozen encoders about photos that a family has prepared."""
+
+    def __init__(self, family: PhotosFamily, photos: Sequence[Photo]) -> None:
+        lists = word_lists()
+        self.nouns = [noun for title in NOUN_LISTS for noun in lists[title]]
+        places = [place.split()[-1] for place in lists["places"]]
+        actions = [action.split()[0] for action in lists["actions"]]
+        texts = {"nouns": self.nouns, "colors": COLORS, "places": places, "actions": actions}
+        family.prepare(photos, [split_words(x) for each in texts.values() for x in each])
+        # COCO's names come last, as rivals: a motorcycle is not the likeliest wheelchair.
+        prompts = {"nouns": list(map(prompt, [*self.nouns, *object_names()])), "colors": COLORS}
+        family.features.add_texts("owlvit", prompts["nouns"], True)
+        self._featurizer, self._features = family.featurizer, family.features
+        known = family.features.embeddings
+        self._owlvit = {
+            name: np.array([known["owlvit"][x] for x in each], np.float32)
+            for name, each in prompts.items()
+        }
+        self._siglip = {
+            name: _centred([np.mean([known["siglip"][w] for w in x.split()], 0) for x in each])
+            for name, each in texts.items()
+        }
+        some = [self._featurizer.view(photo, None).arrays for photo in photos[:200]]
+        self._usual = {
+            name: np.mean([x[name][:32].mean(0, np.float32) for x in some], 0)
+            for name in ("siglip", "whole")
+        }
+
+    def look(self, photo: Photo) -> tuple[list[Sighting], set[str]]:
+        """The nouns that the photo shows, and those that it doesn't. The rest are in doubt."""
+        arrays, frame = self._featurizer.view(photo, None)
+        is_real = arrays["scale"] > 0
+        boxes, owlvit = arrays["boxes"][is_real], arrays["owlvit"][is_real].astype(np.float32)
+        shift, scale = (arrays[name][is_real, None] for name in ("shift", "scale"))
+        logits = (owlvit @ self._owlvit["nouns"].T + shift) * scale
+        best, chance = logits.argmax(0), special.expit(logits.max(0))[: len(self.nouns)]
+        sightings = []
+        for index in np.flatnonzero(chance > _POSSIBLE):
+            row = best[index]
+            second = self._second_opinion("nouns", arrays["siglip"][row])[index]
+            if (
+                second > (_AGREES if chance[index] > _SURE else _INSISTS)
+                and logits[row, index] > logits[row].max() - _RIVAL_NAME
+                and (boxes[row, 2:] - boxes[row, :2]).prod() > _MIN_AREA
+            ):
+                rows = _distinct(boxes, logits[:, index])
+                found = [from_corners(box) for box in frame.to_photo(boxes[rows]).round(1)]
+                colors = (
+                    self._colors(owlvit[row], arrays["siglip"][row]) if len(rows) == 1 else None
+                )
+                sightings.append(Sighting(self.nouns[index], found, *(colors or (None, []))))
+        in_whole = self._second_opinion("nouns", arrays["whole"][0], "whole")
+        is_absent = (chance < _ABSENT) & (in_whole < _INSISTS)
+        return sightings, {self.nouns[index] for index in np.flatnonzero(is_absent)}
+
+    def find_on(self, photo: Photo, owners: Mapping[str, Box]) -> dict[str, Box]:
+        """Where each thing lies that people said its owner has: "red shirt", on that person."""
+        self._features.add_texts("owlvit", list(map(prompt, owners)), True)
+        arrays, frame = self._featurizer.view(photo, None)
+        boxes, found = frame.to_photo(arrays["boxes"]), {}
+        areas = (boxes[:, 2:] - boxes[:, :2]).prod(-1)
+        for name, owner in owners.items():
+            text = self._features.embeddings["owlvit"][prompt(name)].astype(np.float32)
+            chances = special.expit((arrays["owlvit"] @ text + arrays["shift"]) * arrays["scale"])
+            overlap = iou(boxes, owner)
+            is_inside = overlap * (areas + area(owner)) > 0.85 * (1 + overlap) * areas
+            chances *= is_inside & (overlap < _MOST_OF_OWNER)
+            if chances.max() > _VOUCHED_FOR:
+                found[name] = from_corners(boxes[chances.argmax()].round(1))
+        return found
+
+    def rank_places(self, photo: Photo) -> list[str]:
+        """The places of words.txt, the likeliest first."""
+        whole = self._featurizer.view(photo, None).arrays["whole"][0]
+        order = np.argsort(-self._second_opinion("places", whole, "whole"))
+        return [word_lists()["places"][index] for index in order]
+
+    def rank_actions(self, photo: Photo, box: Box) -> list[str]:
+        """The actions of words.txt, the likeliest first, for whoever is in the box."""
+        arrays, frame = self._featurizer.view(photo, None)
+        row = iou(arrays["boxes"], frame.to_canvas(box)).argmax()
+        order = np.argsort(-self._second_opinion("actions", arrays["siglip"][row]))
+        return [word_lists()["actions"][index] for index in order]
+
+    def _second_opinion(
+        self, words: str, embedding: np.ndarray, kind: str = "siglip"
+    ) -> np.ndarray:
+        scores = self._siglip[words] @ (embedding - self._usual[kind])
+        return (scores - scores.mean()) / scores.std()
+
+    def _colors(self, owlvit: np.ndarray, siglip: np.ndarray) -> tuple[str, list[str]] | None:
+        first = np.argsort(-(self._owlvit["colors"] @ owlvit))
+        second = np.argsort(-self._second_opinion("colors", siglip))
+        others = [COLORS[index] for index in first[3:] if index in second[3:]]
+        return (COLORS[first[0]], others) if first[0] == second[0] else None
+
+
+def _centred(rows: Sequence[np.ndarray]) -> Float[np.ndarray, "B C"]:
+    x = np.array(rows, np.float32)
+    x -= x.mean(0)
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def _distinct(boxes: Float[np.ndarray, "T 4"], logits: Float[np.ndarray, " T"]) -> list[int]:
+    rows: list[int] = []
+    for row in np.argsort(-logits)[: (logits > logits.max() - _RIVAL_BOX).sum()]:
+        if (iou(boxes[rows], boxes[row]) < 0.2).all():
+            rows.append(row)
+    return rows

@@ -1,0 +1,88 @@
+"""The made-up training pairs, on scenes whose content is known."""
+
+import collections
+import dataclasses
+
+import pytest
+
+from crec_jax.photos.open_pairs import open_pairs
+from crec_jax.photos.sightings import Sighting, word_lists
+from crec_jax.photos.supplement import balanced
+from input_pipeline.records import AttributeType, Photo, Record
+
+HIGH, LOW = (30, 0, 60, 20), (20, 70, 70, 100)
+ABOVE, BELOW = ["lamp", "flag", "mirror"], ["bucket", "barrel"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Room(Photo):
+    def read(self):
+        raise AssertionError("The observer alone looks at photos.")
+
+    def size(self):
+        return 100, 100
+
+    @property
+    def things(self):
+        return {ABOVE[self.key % 3]: HIGH, BELOW[self.key % 2]: LOW}
+
+
+class AllSeeing:
+    def look(self, photo):
+        seen = [Sighting(noun, [box], None, []) for noun, box in photo.things.items()]
+        return seen, set(ABOVE + BELOW) - set(photo.things)
+
+    def find_on(self, photo, owners):
+        return dict.fromkeys(owners, HIGH)
+
+    def rank_places(self, photo):
+        return word_lists()["places"]
+
+
+def answer(row):
+    named, things = [word for word in row.query if word in ABOVE + BELOW], row.photo.things
+    if not set(named) <= set(things):
+        return None
+    says_above = bool({"above", "over"} & set(row.query))
+    return things[named[0]] if len(named) == 1 or says_above == (named[0] in ABOVE) else None
+
+
+@pytest.fixture(scope="module")
+def pairs():
+    rows = [Record(Room(key), ("it",), HIGH, "train") for key in range(300)]
+    return open_pairs(rows, {}, AllSeeing(), 0)
+
+
+def test_every_label_and_box_is_right(pairs):
+    kinds = {false.attribute_type for _, false in pairs}
+    assert kinds == {AttributeType.HEAD_NOUN, AttributeType.RELATION}
+    for true, false in pairs:
+        assert answer(true) == true.box is not None
+        assert answer(false) is false.box is None
+
+
+def test_a_noun_is_false_about_as_often_as_true(pairs):
+    names = [pair for pair in pairs if pair[0].attribute_type == AttributeType.HEAD_NOUN]
+    true, false = (
+        collections.Counter(row.query[-1] for row in rows) for rows in zip(*names, strict=True)
+    )
+    assert all(0.6 < false[noun] / true[noun] < 1.5 for noun in ABOVE + BELOW)
+
+
+def test_a_garment_with_an_article_is_boxed_apart_from_its_wearer():
+    said = [("man", "in", ("red", "blue")[key % 2], "shirt") for key in range(40)]
+    rows = [Record(Room(key), query, LOW, "train") for key, query in enumerate(said)]
+    shirts = [pair for pair in open_pairs(rows, {}, AllSeeing(), 0) if "shirt" in pair[0].query]
+    assert len(shirts) > 20
+    for true, false in shirts:
+        assert (true.query[1:], true.box) == (said[true.photo.key][2:], HIGH)
+        assert false.query[1:] != true.query[1:]
+
+
+def test_balancing_drops_a_word_that_is_only_ever_false():
+    def pair(true, false):
+        return tuple(Record(Room(0), (word,), None, "train", (), 0) for word in (true, false))
+
+    fair = [pair("red", "blue"), pair("blue", "red")] * 20
+    kept = balanced(fair + [pair("red", "orange")] * 20, 0)
+    assert collections.Counter(x.query[0] for _, x in kept) == {"red": 20, "blue": 20, "orange": 2}
