@@ -2,7 +2,7 @@
 
 Usage: python -m tests.owlvit_answers ANNOTATIONS IMAGES SPLIT... > answers.jsonl
 
-This is transformers' model in bfloat16, given each whole phrase at 768 px. Its likeliest box is the
+This is transformers' model, given each whole phrase at 768 px. Its likeliest box is the
 answer, and is found from transformers' default threshold up.
 """
 
@@ -26,10 +26,10 @@ def main(annotations, images, *splits):
     for photo, own in by_photo(rows).items():
         queries, image = sorted({" ".join(row.query) for row in own}), photo.load()
         inputs = processor(text=[queries], images=image, truncation=True, return_tensors="pt")
-        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        with torch.inference_mode():
             found = model(**inputs)
-        chances, best = found.logits[0].float().sigmoid().max(0)
-        centres, sides = found.pred_boxes[0].float()[best].split(2, -1)
+        chances, best = found.logits[0].sigmoid().max(0)
+        centres, sides = found.pred_boxes[0][best].split(2, -1)
         corners = torch.cat([centres - sides / 2, centres + sides / 2], -1).clip(0, 1)
         boxes = (corners * torch.tensor(image.size * 2)).tolist()
         for query, chance, box in zip(queries, chances.tolist(), boxes, strict=True):
