@@ -89,7 +89,7 @@ def defaults() -> ConfigDict:
     loss.word_weight = 2.0  # Not in the paper: finding the edited word.
 
     config.binding = binding = ConfigDict()  # TransBind's module; see docs/binding.md.
-    binding.kind = "none"  # Or "full"; its ablations "slots_only" and "factors_only"; "plain".
+    binding.kind = "none"  # The paper's is "full"; the page lists variants and ablations.
     binding.slots = 7
     binding.iterations = 3
     binding.hidden = 512  # Of the MLP that makes the three queries.

@@ -48,7 +48,7 @@ _FIRST_PHOTOS_PRESET = {
 _FINE_TUNING = ("*=0.05", "tuning=4")
 _CHOICES = {
     "family": ("grid", "photos", "lvlm"),
-    "binding.kind": ("none", "full", "slots_only", "factors_only", "plain"),
+    "binding.kind": ("none", "full", "grouped", "chained", "slots_only", "factors_only", "plain"),
     "dtype": ("auto", "float32", "bfloat16"),
     "model.attention": ("paper", "release"),
     "model.fusion": ("parallel", "text_only", "text_first", "attribute_first"),
@@ -239,10 +239,11 @@ def _check_binding(binding: ConfigDict, family: str) -> None:
         raise InputError(f"{kind}, but the `photos` head has no place for the module; use 'none'.")
     if family == "lvlm" and binding.kind == "none":
         raise InputError(f"{kind}, which leaves a frozen LVLM nothing to train; use 'full'.")
-    has_streams = binding.kind in ("full", "factors_only")
+    has_streams = binding.kind in ("full", "grouped", "chained", "factors_only")
     if (binding.invariance_weight or binding.change_weight) and not has_streams:
         raise InputError(
-            f"{kind}, but the regularisers need the three streams of 'full' or 'factors_only'."
+            f"{kind}, but the regularisers need the three streams of 'full', 'grouped', "
+            "'chained' or 'factors_only'."
         )
 
 

@@ -66,6 +66,9 @@ def examine(
     if not settings.blind:
         examination.attribute(cases[: settings.gradcam_pairs], "gradcam")
         examination.attribute(cases[: settings.ig_pairs], "ig")
+        for case in cases[: report.PICTURED_PAIRS]:
+            for side, reply in zip(case.pair.sides, case.replies, strict=True):
+                reply.slots = subject.slots(side)
 
     figures = hallucination.summarize(surveys, vocabulary) if surveys else {}
     results = Results(cases, settings.afc_lambda, figures)

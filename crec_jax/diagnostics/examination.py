@@ -43,6 +43,7 @@ class Reply:
     text: str
     failure: str | None  # One of `failures.KINDS`, or None when the answer is right.
     attributions: dict[str, Attribution] = dataclasses.field(default_factory=dict)
+    slots: Float[np.ndarray, "K S S"] | None = None
 
 
 class Case(NamedTuple):

@@ -76,12 +76,18 @@ def _pictures(side: Side, reply: Reply, has_box: bool) -> dict[str, str]:
     box = BoxOutput(*reply.output).box if has_box else None
     pictures = {"Photo": drawing.draw_boxes(photo, [box], _SIDE, side.region)}
     for method, found in reply.attributions.items():
-        pictures[METHODS[method]] = _overlay(pictures["Photo"], found.maps[0])
+        heat = matplotlib.colormaps["inferno"](found.maps[0].clip(0))
+        pictures[METHODS[method]] = _overlay(pictures["Photo"], heat)
+    if reply.slots is not None:
+        held = reply.slots.max(0)[..., None]
+        colors = matplotlib.colormaps["tab10"](reply.slots.argmax(0) % 10)
+        strength = np.sqrt(held / max(held.max(), 1e-30))
+        pictures["Slots"] = _overlay(pictures["Photo"], colors * strength)
     return {name: photo_uri(picture) for name, picture in pictures.items()}
 
 
-def _overlay(picture: Image.Image, weights: np.ndarray) -> Image.Image:
+def _overlay(picture: Image.Image, colors: np.ndarray) -> Image.Image:
     """In colour over the photo in grey: dimming the photo would hide a map on its dark parts."""
-    colors = matplotlib.colormaps["inferno"](weights.clip(0), bytes=True)[..., :3]
-    heat = Image.fromarray(colors).resize(picture.size, Image.Resampling.BILINEAR)
+    heat = Image.fromarray((255 * colors[..., :3]).astype(np.uint8))
+    heat = heat.resize(picture.size, Image.Resampling.BILINEAR)
     return Image.blend(picture.convert("L").convert("RGB"), heat, 0.6)

@@ -5,11 +5,13 @@ import io
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+from jaxtyping import Float
 from PIL import Image
 
 from crec_jax.diagnostics import sec, words
 from crec_jax.diagnostics.attribution import Probe
-from crec_jax.diagnostics.models.protocol import GREY, Attributable, TextModel
+from crec_jax.diagnostics.models.protocol import GREY, Attributable, HasSlots, TextModel
 from crec_jax.diagnostics.suite import Pair, Side
 from input_pipeline.boxes import Size
 from input_pipeline.records import Photo
@@ -58,6 +60,9 @@ class Subject(Protocol):
 
     def probe(self, side: Side, output: Json, target: Json) -> Probe | None:
         """The target's score and the rest's, as functions of the photo."""
+
+    def slots(self, side: Side) -> Float[np.ndarray, "K S S"] | None:
+        """What each slot of a binding module holds, as a map like AFC's."""
 
     def text(self, output: Json) -> str:
         """The output as the report shows it. Edits point into this."""
@@ -108,6 +113,9 @@ class TextSubject:
         if not isinstance(self.model, Attributable):
             return None
         return self.model.probe(side.photo.load(), side.prompt, output, target)
+
+    def slots(self, side: Side) -> np.ndarray | None:
+        return self.model.slots(side.photo) if isinstance(self.model, HasSlots) else None
 
     def text(self, output: str) -> str:
         return output

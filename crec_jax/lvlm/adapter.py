@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from crec_jax.devices import compute_dtype
 from crec_jax.inference.workdir import PathLike, Workdir
 from crec_jax.models import regularizers
-from crec_jax.models.binding import Binding, Bound, Design
+from crec_jax.models.binding import Binding, Bound, Design, slot_maps
 from crec_jax.models.outputs import DEVICE_AXIS
 from crec_jax.pretrained import llama
 from crec_jax.pretrained.hub import HubModel, Params
@@ -42,9 +42,10 @@ def load_adapter(workdir: PathLike) -> tuple[str, Adapter]:
     config, base = run.config, run.config.lvlm.model
     if run.base_revision:
         base = str(_pinned(base, run.base_revision).folder)
-    change = functools.partial(_change, _module(config))
-    bound = jax.tree_util.Partial(change, jax.device_put(nest(weights)))
-    return base, Adapter(bound, config.lvlm.layer)
+    module, variables = _module(config), jax.device_put(nest(weights))
+    bound = jax.tree_util.Partial(functools.partial(_change, module), variables)
+    slots = jax.jit(functools.partial(_slots, module, variables))
+    return base, Adapter(bound, config.lvlm.layer, slots if module.design.has_slots else None)
 
 
 def random_weights(config: ConfigDict, batch: Any) -> Weights:
@@ -121,3 +122,8 @@ def _bind(module: Binding, variables: Variables, hidden: Array, visual: Array) -
 
 def _change(module: Binding, variables: Variables, hidden: Array, visual: Array) -> Array:
     return _bind(module, variables, hidden, visual).update
+
+
+def _slots(module: Binding, variables: Variables, visual: Array) -> Array:
+    """The slots don't depend on the text, so a visual token stands in for it."""
+    return slot_maps(module, variables, visual[:, :1], _as_grid(visual))

@@ -1,4 +1,4 @@
-"""TransBind's binding module (its Algorithm 1), two ablations of it, and a plain adapter.
+"""TransBind's binding module (its Algorithm 1), two variants, two ablations, and a plain adapter.
 
 Further axis names: T text tokens, S slots, F streams, D the module's own width.
 """
@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,12 +16,15 @@ from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from crec_jax.models.convolution import Maps
+from crec_jax.models.grouping import centre, group_cells
 from crec_jax.models.layers import KERNEL_INIT
 from crec_jax.models.outputs import MASKED
 
 Dense = functools.partial(nn.Dense, kernel_init=KERNEL_INIT)
 
 _EPSILON = 1e-8  # A slot that wins no cell takes the mean of all.
+_FAINT = 0.02  # A grouped slot fades out below this share of the photo's salience.
+_BESIDE = 0.25  # From this offset on, in half sides of the photo, a slot is clearly to one side.
 
 
 class Stream(enum.IntEnum):
@@ -36,7 +39,7 @@ class Stream(enum.IntEnum):
 class Design:
     """The keys of `config.binding` that shape the module."""
 
-    kind: str  # "full", "slots_only", "factors_only" or "plain".
+    kind: str  # "full", "grouped", "chained", "slots_only", "factors_only" or "plain".
     slots: int
     iterations: int
     hidden: int
@@ -48,12 +51,30 @@ class Design:
         design = cls(**{field.name: config[field.name] for field in dataclasses.fields(cls)})
         return None if design.kind == "none" else design
 
+    @property
+    def has_slots(self) -> bool:
+        """Whether `slot_maps` has anything to show."""
+        return self.kind not in ("factors_only", "plain")
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether `group_cells` makes the slots, in place of Slot Attention."""
+        return self.kind in ("grouped", "chained")
+
 
 class Bound(NamedTuple):
     """What the module makes of each text token."""
 
     update: Float[Array, "B T C"]  # To be added to the token. Zero at initialisation.
     streams: Float[Array, "B T F D"] | None  # H_obj, H_attr and H_rel, where there are three.
+
+
+class Memory(NamedTuple):
+    """What the queries look at: the slots or, without them, the cells."""
+
+    slots: Float[Array, "B S D"]
+    presence: Float[Array, "B S"]  # From 0, for padding or an empty slot, to 1.
+    places: Float[Array, "B S 2"] | None = None  # Of grouped slots: x and y, from -1 to 1.
 
 
 class SlotAttention(nn.Module):
@@ -68,7 +89,8 @@ class SlotAttention(nn.Module):
     @nn.compact
     def __call__(
         self, cells: Float[Array, "B N D"], mask: Bool[Array, "B N"]
-    ) -> Float[Array, "B S D"]:
+    ) -> tuple[Float[Array, "B S D"], Float[Array, "B S N"]]:
+        """The slots, and the share of each cell that they won."""
         width = cells.shape[-1]
         project = functools.partial(Dense, width, use_bias=False)
         keys, values = project(name="key")(cells), project(name="value")(cells)
@@ -85,7 +107,7 @@ class SlotAttention(nn.Module):
             won = (nn.softmax(logits, axis=1) + _EPSILON) * mask[:, None]
             slots, _ = gru(slots, won / jnp.maximum(won.sum(-1, keepdims=True), _EPSILON) @ values)
             slots += mlp(mlp_norm(slots))
-        return slots
+        return slots, won
 
 
 class Mlp(nn.Module):
@@ -124,28 +146,41 @@ class Binding(nn.Module):
             update, streams = Mlp(hidden, x.shape[-1], True, name="plain")(x), None
         else:
             mask = jnp.ones(visual.shape[:-1], bool) if mask is None else mask
-            update, streams = self._bind(x, *self._remember(visual, mask))
+            update, streams = self._bind(x, self._remember(visual, mask))
         return Bound((size * update).astype(text.dtype), streams)
 
-    def _remember(
-        self, visual: Float[Array, "B H W V"], mask: Bool[Array, "B H W"]
-    ) -> tuple[Float[Array, "B S D"], Bool[Array, "B S"]]:
-        """Line 1: the slots or, without them, the cells themselves."""
+    def _remember(self, visual: Float[Array, "B H W V"], mask: Bool[Array, "B H W"]) -> Memory:
+        """Line 1."""
         design, (count, rows, columns) = self.design, mask.shape
-        cells = nn.LayerNorm(name="visual_norm")(visual.astype(jnp.float32))
+        visual = visual.astype(jnp.float32)
+        if design.is_grouped:
+            visual = centre(visual, mask)
+            won = group_cells(visual, mask, design.slots, design.iterations)
+        cells = nn.LayerNorm(name="visual_norm")(visual)
         y, x = jnp.meshgrid(jnp.linspace(-1, 1, rows), jnp.linspace(-1, 1, columns), indexing="ij")
         # A slot is a mean over cells, so it knows where it is only if they do.
-        places = Dense(design.width, use_bias=False, name="place")(jnp.stack([x, y], -1))
+        grid = jnp.stack([x, y], -1)
+        places = Dense(design.width, use_bias=False, name="place")(grid)
         cells = Dense(design.width, name="visual")(cells) + places
         cells = nn.LayerNorm(name="cell_norm")(cells).reshape(count, -1, design.width)
         mask = mask.reshape(count, -1)
         if design.kind == "factors_only":
-            return cells, mask
-        slots = SlotAttention(design.slots, design.iterations, name="slots")(cells, mask)
-        return nn.LayerNorm(name="slot_norm")(slots), jnp.ones(slots.shape[:-1], bool)
+            return Memory(cells, mask.astype(jnp.float32))
+        if design.is_grouped:
+            size = won.sum(-1, keepdims=True)
+            # A mean hides whether its slot holds a large object, a small one or nothing.
+            slots = won @ cells / (size + _FAINT)
+            slots += Dense(design.width, name="size")(jnp.log(size + _FAINT) / 2 + 1)
+            presence = 1 - jnp.exp(-((size[..., 0] / _FAINT) ** 2))
+            middles = won @ grid.reshape(-1, 2) / (size + _EPSILON)
+        else:
+            slots, won = SlotAttention(design.slots, design.iterations, name="slots")(cells, mask)
+            presence, middles = jnp.ones(slots.shape[:-1]), None
+        self.sow("intermediates", "maps", won.reshape(count, -1, rows, columns))
+        return Memory(nn.LayerNorm(name="slot_norm")(slots), presence, middles)
 
     def _bind(
-        self, x: Float[Array, "B T C"], memory: Float[Array, "B S D"], mask: Bool[Array, "B S"]
+        self, x: Float[Array, "B T C"], memory: Memory
     ) -> tuple[Float[Array, "B T C"], Float[Array, "B T F D"] | None]:
         """Lines 2 to 4. "slots_only" has one query, as wide as the three together."""
         count = 1 if self.design.kind == "slots_only" else len(Stream)
@@ -156,10 +191,14 @@ class Binding(nn.Module):
 
         queries = split(Mlp(self.design.hidden, total, name="project")(x))
         keys, values = (
-            split(Dense(total, use_bias=False, name=name)(memory)) for name in ("key", "value")
+            split(Dense(total, use_bias=False, name=name)(memory.slots))
+            for name in ("key", "value")
         )
         logits = jnp.einsum("btfd,bsfd->btfs", queries, keys) * keys.shape[-1] ** -0.5
-        attention = nn.softmax(jnp.where(mask[:, None, None], logits, MASKED))
+        if self.design.kind == "chained":
+            attention = self._chain(logits, queries[:, :, Stream.RELATION], memory)
+        else:
+            attention = nn.softmax(jnp.where(memory.presence[:, None, None] > 0, logits, MASKED))
         streams = jnp.einsum("btfs,bsfd->btfd", attention, values)
         # The product binds what was asked to what was found, so that the two can be compared.
         both = jnp.concatenate(
@@ -167,6 +206,24 @@ class Binding(nn.Module):
         )
         update = Mlp(total, x.shape[-1], True, name="compose")(both)
         return update, streams if count > 1 else None
+
+    def _chain(
+        self, logits: Float[Array, "B T F S"], relation: Float[Array, "B T D"], memory: Memory
+    ) -> Float[Array, "B T F S"]:
+        """Each stream keeps those of the last one's slots that fit its own query too.
+
+        With a softmax each, "red" and "circle" could be met by two objects. These weights don't
+        sum to 1 either, so a stream can count, or find nothing.
+        """
+        assert memory.places is not None
+        own, other = jnp.broadcast_arrays(memory.places[:, :, None], memory.places[:, None])
+        layout = jnp.concatenate([own, jnp.tanh((other - own) / _BESIDE)], -1)
+        placed = jnp.einsum("btc,bsoc->btso", Dense(4, name="layout")(relation), layout)
+        # A slot fits a relation when some slot, maybe itself, is of the right kind and lies right.
+        anchors = nn.sigmoid(logits[:, :, Stream.RELATION]) * memory.presence[:, None]
+        related = (nn.sigmoid(placed) * anchors[:, :, None]).max(-1)
+        fits = nn.sigmoid(logits).at[:, :, Stream.RELATION].set(related)
+        return jnp.cumprod(fits, 2) * memory.presence[:, None, None]
 
 
 @functools.cache
@@ -179,14 +236,22 @@ def _matching_hidden(design: Design, text_width: int, visual_width: int) -> int:
     return round((weights - 3 * text_width) / (2 * text_width + 1))
 
 
+def slot_maps(module: nn.Module, variables: Any, *inputs: Any) -> Float[Array, "B S H W"]:
+    """What each slot holds of the photo, in the binding module or a network that has it."""
+    return jax.tree.leaves(module.apply(variables, *inputs, mutable="intermediates")[1])[0]
+
+
 def with_coverage(maps: Sequence[Maps], photo: Mapping[str, Array]) -> list[Maps]:
-    """Gives C-REC's coarsest map a last channel: 1 on the photo, 0 on the letterbox's padding."""
-    side, count = photo["image"].shape[1], maps[-1].shape[1]
-    edges = jnp.arange(count + 1) * (side / count)
+    """Gives C-REC's maps a last channel: 1 on the photo, 0 on the letterbox's padding."""
     low, high = photo["extent"][:, :2, None], photo["extent"][:, 2:, None]
-    columns, rows = ((edges[1:] > low) & (edges[:-1] < high)).swapaxes(0, 1)
-    covered = (rows[:, :, None] & columns[:, None]).astype(maps[-1].dtype)
-    return [*maps[:-1], jnp.concatenate([maps[-1], covered[..., None]], -1)]
+
+    def mark(x: Maps) -> Maps:
+        edges = jnp.arange(x.shape[1] + 1) * (photo["image"].shape[1] / x.shape[1])
+        columns, rows = ((edges[1:] > low) & (edges[:-1] < high)).swapaxes(0, 1)
+        covered = (rows[:, :, None] & columns[:, None]).astype(x.dtype)
+        return jnp.concatenate([x, covered[..., None]], -1)
+
+    return [mark(x) for x in maps]
 
 
 def bind_query(
@@ -199,10 +264,12 @@ def bind_query(
 
     Returns the maps without that channel, the new F_t and F_a, and the streams of F_t.
     """
-    coarsest, covered = maps[-1][..., :-1], maps[-1][..., -1] > 0.5
+    # The coarsest map's cells are as large as objects, and so can't be grouped into them.
+    seen = maps[-2:][0] if binding.design.is_grouped else maps[-1]
+    cells, covered = seen[..., :-1], seen[..., -1] > 0.5
     tokens = jnp.concatenate([text[:, :, None], words], 2)
-    update, streams = binding(tokens.reshape(len(tokens), -1, text.shape[-1]), coarsest, covered)
+    update, streams = binding(tokens.reshape(len(tokens), -1, text.shape[-1]), cells, covered)
     if streams is not None:
         streams = streams[:, :: tokens.shape[2]]
     tokens += update.reshape(tokens.shape)
-    return [*maps[:-1], coarsest], tokens[:, :, 0], tokens[:, :, 1:], streams
+    return [x[..., :-1] for x in maps], tokens[:, :, 0], tokens[:, :, 1:], streams

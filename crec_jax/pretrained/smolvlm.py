@@ -38,6 +38,8 @@ class Adapter:
 
     change: Callable[[Float[Array, "B T C"], Float[Array, "B N C"]], Float[Array, "B T C"]]
     layer: int = dataclasses.field(metadata={"static": True})
+    # From the visual tokens to the map of each slot, if it has any.
+    slots: Callable | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 class Vision(nn.Module):

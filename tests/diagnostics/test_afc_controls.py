@@ -1,7 +1,10 @@
 """AFC where the answer is known: on the default C-REC, and on controls. `-s` prints the figures."""
 
+import copy
 import dataclasses
+import random
 
+import jax
 import numpy as np
 import pytest
 from etils import epath
@@ -9,10 +12,14 @@ from etils import epath
 from crec_jax.config import load_config
 from crec_jax.diagnostics import afc, edited, sec
 from crec_jax.diagnostics.examination import Examination, balanced_order
+from crec_jax.diagnostics.models.flax_lvlm import FlaxLvlm
 from crec_jax.diagnostics.models.grounding import BoxSubject
+from crec_jax.diagnostics.subjects import TextSubject
 from crec_jax.diagnostics.suite import read_suite
 from crec_jax.inference.workdir import TrainedModel
 from crec_jax.main import main
+from crec_jax.pretrained.hub import HubModel
+from crec_jax.pretrained.smolvlm import SmolVlm
 from crec_jax.reporting.bootstrap import Bootstrap
 from crec_jax.training.loop import train_and_evaluate
 from crec_jax.training.state import initial_weights
@@ -42,26 +49,34 @@ def with_random_weights(trained, pair, seed):
     return dataclasses.replace(trained, weights=initial_weights(trained.family, photo, query, seed))
 
 
-def examined(model, pairs, folder):
+def with_maps(subject, cases, folder, method="ig"):
     """Each side that has a map, with its pair."""
-    examination = Examination(BoxSubject(model, model.family.model), epath.Path(folder))
-    cases = examination.ask(pairs, ())
-    print(f"pair accuracy: {np.mean([case.is_right for case in cases]):.1%} of {len(cases)}")
-    examination.attribute(cases, "ig")
+    cases = [case._replace(replies=copy.deepcopy(case.replies)) for case in cases]
+    Examination(subject, epath.Path(folder)).attribute(cases, method)
     return [(case.pair, reply) for case in cases for reply in case.replies if reply.attributions]
 
 
-def mean_afc(name, sides, shift=0):
-    """`shift` takes each region from a side further on, and so from another photo."""
-    found = [reply.attributions["ig"] for _, reply in sides]
-    regions = np.roll([each.region for each in found], shift, 0)
-    scores = [
-        afc.attribution_factor_coherence(each.maps, region, 0.5)
-        for each, region in zip(found, regions, strict=True)
-    ]
-    photos = [pair.photo for pair, _ in sides]
-    rows = np.array(photos) != np.roll(photos, shift) if shift else np.ones(len(sides), bool)
-    estimate = Bootstrap(photos).mean(np.array(scores), rows)
+def asked(subject, pairs, folder):
+    cases = Examination(subject, epath.Path(folder)).ask(pairs, ())
+    print(f"pair accuracy: {np.mean([case.is_right for case in cases]):.1%} of {len(cases)}")
+    return cases
+
+
+def examined(model, pairs, folder, method="ig"):
+    subject = BoxSubject(model, model.family.model)
+    return with_maps(subject, asked(subject, pairs, folder), folder, method)
+
+
+def mean_afc(name, sides, of_other_photos=False):
+    """With `of_other_photos`, each map meets up to 20 regions that aren't its photo's."""
+    found = [(pair.photo, *reply.attributions.values()) for pair, reply in sides]
+    rng, scores = random.Random(0), []
+    for photo, own in found:
+        others = [other for place, other in found if place != photo]
+        regions = rng.sample(others, min(20, len(others))) if of_other_photos else [own]
+        each = [afc.attribution_factor_coherence(own.maps, x.region, 0.5) for x in regions]
+        scores.append(np.mean(each))
+    estimate = Bootstrap([photo for photo, _ in found]).mean(scores)
     print(f"{name}: {estimate.text(2)} on {estimate.rows} sides")
     return estimate.value
 
@@ -79,7 +94,8 @@ def test_a_grounded_model_scores_on_both_verdicts_and_only_on_the_right_region(
         for is_found in (True, False)
     ]
     mean_afc("all", sides)
-    assert abs(mean_afc("other photos' regions", sides, len(sides) // 2)) < 0.05
+    mean_afc("all, by Grad-CAM", examined(trained, pairs, tmp_path, "gradcam"))
+    assert abs(mean_afc("other photos' regions", sides, True)) < 0.05
     assert min(scores) >= 0.2
 
 
@@ -127,3 +143,23 @@ def test_random_weights_score_nothing(trained, pairs, tmp_path, seed):
     sides = examined(with_random_weights(trained, pairs[0], seed), pairs, tmp_path)
     assert np.mean([reply.attributions["ig"].maps[0].any() for _, reply in sides]) > 0.9
     assert abs(mean_afc("random weights", sides)) < 0.05
+
+
+def test_smolvlm_scores_above_both_controls(pairs, tmp_path):
+    """A shuffled decoder writes no factor word, so it is scored on the real model's answers."""
+    model = SmolVlm(HubModel("HuggingFaceTB/SmolVLM-256M-Instruct"), "bfloat16")
+    subject = TextSubject(FlaxLvlm(model), 20)
+    cases = asked(subject, pairs[:16], tmp_path)
+    sides = with_maps(subject, cases, tmp_path)
+    for factor in FACTORS:
+        mean_afc(factor, [(pair, reply) for pair, reply in sides if pair.factor == factor])
+    real, elsewhere = mean_afc("all", sides), mean_afc("other photos' regions", sides, True)
+
+    rng = np.random.default_rng(0)
+    model.params["layers"] = jax.tree.map(
+        lambda x: jax.device_put(rng.permutation(np.ravel(x)).reshape(x.shape)),
+        model.params["layers"],
+    )
+    subject = TextSubject(FlaxLvlm(model), 20)
+    shuffled = mean_afc("random weights", with_maps(subject, cases, tmp_path / "shuffled"))
+    assert real > max(abs(elsewhere), abs(shuffled))

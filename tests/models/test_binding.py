@@ -1,11 +1,14 @@
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 import pytest
 from flax import traverse_util
+from scipy.special import expit
+from sklearn.metrics import adjusted_rand_score
 
-from crec_jax.models.binding import Binding, Design, bind_query, with_coverage
+from crec_jax.models.binding import Binding, Design, bind_query, slot_maps, with_coverage
 
 FULL = Design("full", slots=7, iterations=3, hidden=16, width=6)
 RNG = np.random.default_rng(0)
@@ -135,7 +138,8 @@ def test_a_cell_counts_if_any_of_it_shows_the_photo():
     }
     maps = [np.ones((2, 8, 8, 2), np.float32), np.full((2, 4, 4, 2), 5, np.float32)]
     fine, coarse = jax.jit(with_coverage)(maps, photo)
-    np.testing.assert_array_equal(fine, maps[0])
+    np.testing.assert_array_equal(fine[..., :2], maps[0])
+    assert fine[1, 0, :, 2].tolist() == [0, 1, 1, 1, 1, 0, 0, 0]
     np.testing.assert_array_equal(coarse[..., :2], maps[1])
     assert coarse[0, ..., 2].tolist() == [[0] * 4, [1] * 4, [1] * 4, [0] * 4]
     assert coarse[1, ..., 2].tolist() == [[1, 1, 1, 0]] * 4
@@ -157,3 +161,61 @@ def test_each_query_is_bound_to_its_own_photo():
         update, found = reference("factors_only", weights["params"], old, VISUAL[1], MASK[1])
         np.testing.assert_allclose(new, old + update, rtol=2e-3, atol=2e-3)
     np.testing.assert_allclose(streams[1, 1], found, rtol=1e-3, atol=1e-3)
+
+
+def blobs(seed):
+    """A 12 x 12 map of a background and one to four objects, two of them alike, and its labels."""
+    rng, labels = np.random.default_rng(seed), np.zeros((12, 12), int)
+    for label, corner in enumerate(rng.permutation(4)[: 1 + seed % 4], 1):
+        y, x = 7 * np.array(divmod(corner, 2)) + rng.integers(0, 2, 2)
+        labels[y : y + 3, x : x + 3] = label
+    looks = 50 + rng.normal(size=(4, 10))[[0, 1, 1, 2, 3]]
+    return np.float32(looks[labels] + rng.normal(0, 0.05, (12, 12, 10))), labels
+
+
+def test_grouped_slots_hold_one_object_each_and_the_rest_nothing():
+    visual, labels = map(np.array, zip(*map(blobs, range(12)), strict=True))
+    text, binding = TEXT[[0] * 12], module("grouped")
+    maps = jax.jit(lambda: slot_maps(binding, random_weights(binding), text, visual))()
+    for own, truth in zip(np.asarray(maps), labels, strict=True):
+        assert adjusted_rand_score(truth[truth > 0], own.argmax(0)[truth > 0]) == 1
+        sizes = own.sum((1, 2))
+        assert sizes[: truth.max()].sum() > 0.85
+        assert sizes[: truth.max()].min() > sizes[truth.max() :].max()
+
+
+def test_a_chained_stream_sums_the_slots_that_fit_it_and_all_before_it():
+    binding, visual = module("chained"), blobs(2)[0][None]
+    weights, token = random_weights(binding), TEXT[:1, :1]
+    run = jax.jit(functools.partial(binding.apply, capture_intermediates=True))
+    (_, streams), seen = jax.device_get(run(weights, token, visual))
+    p, seen = weights["params"], seen["intermediates"]
+    slots, maps = seen["slot_norm"]["__call__"][0][0], seen["maps"][0][0]
+    queries = seen["project"]["__call__"][0].reshape(3, 6)
+    keys, values = (dense(p[name], slots).reshape(7, 3, 6) for name in ("key", "value"))
+    fits = expit((keys * queries).sum(-1) / np.sqrt(6))
+    present = 1 - np.exp(-((maps.sum((1, 2)) / 0.02) ** 2))
+    axis = np.linspace(-1, 1, 12)
+    places = [np.array([x.sum(0) @ axis, x.sum(1) @ axis]) / (x.sum() + 1e-8) for x in maps]
+    wanted, expected = dense(p["layout"], queries[2]), 0
+    for slot, own in enumerate(places):
+        lies = [expit(wanted @ [*own, *np.tanh(4 * (other - own))]) for other in places]
+        shape, look, related = *fits[slot, :2], max(lies * fits[:, 2] * present)
+        kept = np.array([[shape], [shape * look], [shape * look * related]])
+        expected += present[slot] * kept * values[slot]
+    np.testing.assert_allclose(streams[0, 0], expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["grouped", "chained"])
+def test_grouped_slots_never_read_the_padding_and_survive_a_blank_photo(kind):
+    binding = module(kind)
+    weights = random_weights(binding)
+
+    @jax.jit
+    @jax.value_and_grad
+    def total(visual):
+        return binding.apply(weights, TEXT, visual, MASK).update.sum()
+
+    noisy = np.where(MASK[..., None], VISUAL, 1e3 * VISUAL[::-1])
+    assert total(noisy)[0] == total(VISUAL)[0] != total(VISUAL[::-1])[0]
+    assert all(np.isfinite(x).all() for x in total(np.ones_like(VISUAL)))

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import jax
@@ -139,6 +140,14 @@ def test_a_run_goes_on_from_the_weights_that_the_whole_model_loads(
 
     assert train(folder, tmp_path / "child", f"init_from={workdir}", "train.num_steps=1") == 0
     assert metrics(tmp_path / "child")[0]["loss_answer"] == expected
+
+
+def test_the_report_shows_each_photos_own_slots(folder, workdir, tmp_path):
+    flags = [f"--model={workdir}", f"--pairs={folder / 'suite.jsonl'}", f"--output={tmp_path}"]
+    assert main(["diagnose", *flags, "--max_new_tokens=1"]) == 0
+    page = (tmp_path / "report.html").read_text()
+    pictures = re.findall(r'<img src="([^"]+)" alt="Slots', page)
+    assert (len(pictures), len(set(pictures))) == (4, 2)
 
 
 def test_the_workdir_holds_the_module_alone(workdir):

@@ -1,11 +1,16 @@
 """The binding module as an option of the grid family."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 from crec_jax.config import load_config
 from crec_jax.data import read_records
+from crec_jax.diagnostics.models.grounding import BoxSubject
+from crec_jax.diagnostics.subjects import Blank
+from crec_jax.diagnostics.suite import Side
 from crec_jax.families.crec import CRecFamily
 from crec_jax.inference.workdir import TrainedModel
 from crec_jax.training.state import first_state, initial_weights
@@ -65,6 +70,18 @@ def test_added_to_a_trained_model_it_changes_nothing_until_it_learns(base, famil
     learned = bound(weights | {last: np.random.default_rng(0).normal(size=weights[last].shape)})
     assert np.abs(learned.box_logits - before.box_logits).max() > 1e-4
     assert np.abs(learned.word_logits - before.word_logits).max() > 1e-4
+
+
+def test_slot_maps_lie_over_the_photo_and_leave_out_the_letterbox(base, family, weights):
+    subject = BoxSubject(
+        dataclasses.replace(base, config=CONFIG, family=family, weights=weights), family.model
+    )
+    side = Side(Blank.of((80, 40)), "", "", phrase="circle")
+    maps = subject.slots(side)
+    assert maps.shape == (CONFIG.binding.slots, 32, 32)
+    # The slots share out each of the 4 x 2 cells that show the photo.
+    np.testing.assert_allclose(maps.sum(0), 8 / 32**2, rtol=1e-4)
+    assert BoxSubject(base, base.family.model).slots(side) is None
 
 
 def test_a_trained_module_is_never_dropped_in_silence(base, inputs, weights):

@@ -10,17 +10,19 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from PIL import Image
 
+from crec_jax.diagnostics import afc
 from crec_jax.diagnostics.attribution import Features, Probe, grid_regions
 from crec_jax.diagnostics.models.protocol import GREY, Span, split_tokens
 from crec_jax.pretrained.hub import Params
 from crec_jax.pretrained.llama import in_float32
 from crec_jax.pretrained.smolvlm import Adapter, SmolVlm
+from input_pipeline.records import Photo
 
 _ROWS = 8  # A decoding step is bound by reading the weights, so more rows come almost free.
 
 
 class FlaxLvlm:
-    """See `TextModel` and `Attributable`. The features are the visual tokens."""
+    """See `TextModel`, `Attributable` and `HasSlots`. The features are the visual tokens."""
 
     def __init__(self, model: SmolVlm, adapter: Adapter | None = None) -> None:
         self._model, self._adapter = model, adapter
@@ -74,6 +76,13 @@ class FlaxLvlm:
         regions = grid_regions((0, 0, *image.size), side, side)
         layer = Features(tokens, self._baseline, regions)
         return Probe([layer], evaluate, functools.partial(evaluate, is_wide=True))
+
+    def slots(self, photo: Photo) -> np.ndarray | None:
+        if not (self._adapter and self._adapter.slots):
+            return None
+        maps = self._adapter.slots(self._model.visual_tokens(photo.load())[None])[0]
+        regions = grid_regions((0, 0, 1, 1), *maps.shape[1:])
+        return afc.paint(maps.reshape(len(maps), -1), regions, (1, 1))
 
     @functools.cached_property
     def _wide_params(self) -> Params:

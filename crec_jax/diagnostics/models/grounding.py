@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from crec_jax.diagnostics import sec
+from crec_jax.diagnostics import afc, sec
 from crec_jax.diagnostics.attribution import Features, Probe, grid_regions
 from crec_jax.diagnostics.subjects import Blank
 from crec_jax.diagnostics.suite import Pair, Side
 from crec_jax.inference.reading import read_queries
 from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import TrainedModel
+from crec_jax.models.binding import Design, slot_maps
 from crec_jax.models.outputs import counterfactual_logit
 from crec_jax.weights import Weights, nest
 from input_pipeline import boxes
@@ -40,6 +41,7 @@ class BoxSubject:
         self._weights = self._runner.place(trained.weights)
         self._encode_now = jax.jit(self._encode)
         self._slopes = jax.jit(jax.jacrev(self._scores, has_aux=True))
+        self._slot_maps = jax.jit(functools.partial(slot_maps, in_float32))
 
     @functools.cached_property
     def identity(self) -> str:
@@ -90,6 +92,15 @@ class BoxSubject:
             return scores[order], [gradient[order] for gradient in gradients]
 
         return Probe(layers, evaluate)
+
+    def slots(self, side: Side) -> np.ndarray | None:
+        if not (design := Design.of(self._trained.config.binding)) or not design.has_slots:
+            return None
+        view = self._family.featurizer.view(side.photo, None)
+        inputs = view.arrays, self._family.featurizer.encode([self._words(side)])
+        maps = self._slot_maps(nest(self._weights), *jax.tree.map(lambda x: x[None], inputs))[0]
+        cells = grid_regions((0, 0, *view.arrays["image"].shape[:2]), *maps.shape[1:])
+        return afc.paint(maps.reshape(len(maps), -1), view.frame.to_photo(cells), side.photo.size())
 
     def text(self, output: list[Any]) -> str:
         return " ".join(sec.BoxOutput(*output).parts()).rstrip()

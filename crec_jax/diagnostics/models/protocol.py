@@ -8,6 +8,7 @@ from jaxtyping import Float
 from PIL import Image
 
 from crec_jax.diagnostics.attribution import Probe
+from input_pipeline.records import Photo
 
 Span = tuple[int, int]  # Characters of an answer, from start to before stop.
 
@@ -36,6 +37,14 @@ class Attributable(Protocol):
         self, image: Image.Image, prompt: str, answer: str, factor: Sequence[Span]
     ) -> Probe | None:
         """Scores the answer's tokens inside the spans, then the others. None if it can't."""
+
+
+@runtime_checkable
+class HasSlots(Protocol):
+    """A `TextModel` that may hold a binding module."""
+
+    def slots(self, photo: Photo) -> Float[np.ndarray, "K S S"] | None:
+        """See `Subject.slots`."""
 
 
 def split_tokens(
