@@ -107,7 +107,7 @@ class CRecFamily:
         )
 
     @property
-    def training_featurizer(self) -> PixelFeaturizer:
+    def training_featurizer(self) -> Featurizer:
         """The same."""
         return self.featurizer
 

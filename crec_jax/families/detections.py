@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +70,8 @@ class DetectionStore:
     @functools.cached_property
     def _detect(self) -> Callable[[np.ndarray], dict[str, jax.Array]]:
         tower, variables = owlvit.load_detector(self._model, jnp.dtype(self._dtype))
-        return functools.partial(jax.jit(lambda *x: as_maps(tower.apply(*x))), variables)
+        apply: Callable[..., Any] = tower.apply
+        return functools.partial(jax.jit(lambda *x: as_maps(apply(*x))), variables)
 
 
 # grain names each step by its repr, which would list every photo.

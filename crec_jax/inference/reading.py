@@ -233,6 +233,7 @@ def _reading(
         tuple(unchecked),
         unread,
         regions if rows[0].has_candidates else None,
-        *((regions, attention) if with_attention else (None, None)),
+        regions if with_attention else None,
+        attention if with_attention else None,
         blame_logits,
     )

@@ -104,7 +104,8 @@ def _from_owlvit(name: str, words: Collection[str]) -> dict[str, np.ndarray]:
     model = hub.HubModel.named(name)
     tokenizer = owlvit.load_tokenizer(model)
     pieces = tokenizer.get_vocab()  # Numbered as they were merged, the commonest first.
-    whole = [x.removesuffix("</w>") for x in sorted(pieces, key=pieces.get) if x.endswith("</w>")]
+    ordered = sorted(pieces, key=pieces.__getitem__)
+    whole = [x.removesuffix("</w>") for x in ordered if x.endswith("</w>")]
     common = [word for word in whole if word.isascii() and _is_plain(word)][:COMMON_WORDS]
     wanted = list(dict.fromkeys([*words, *common]))
     cache, key = user_cache("vectors", model.revision[:16]), content_key(" ".join(wanted).encode())
