@@ -1,9 +1,9 @@
 """Writes OWL-ViT's own answers to a table's queries, for `evaluate --predictions`.
 
-Usage: python -m tests.owlvit_answers ANNOTATIONS IMAGES SPLIT... > answers.jsonl
+Usage: python -m tests.owlvit_answers IMAGES ANNOTATIONS... > answers.jsonl
 
 This is transformers' model, given each whole phrase at 768 px. Its likeliest box is the
-answer, and is found from transformers' default threshold up.
+answer, and is found from transformers' default threshold up. Training rows are skipped.
 """
 
 import json
@@ -19,10 +19,11 @@ NAME = "google/owlvit-base-patch32"
 THRESHOLD = 0.1
 
 
-def main(annotations, images, *splits):
+def main(images, *annotations):
     processor = transformers.OwlViTProcessor.from_pretrained(NAME)
     model = transformers.OwlViTForObjectDetection.from_pretrained(NAME).eval()
-    rows = [row for row in read_annotations([annotations], images) if row.split in splits]
+    files = [read_annotations([path], images) for path in annotations]
+    rows = [row for each in files for row in each if row.split != "train"]
     for photo, own in by_photo(rows).items():
         queries, image = sorted({" ".join(row.query) for row in own}), photo.load()
         inputs = processor(text=[queries], images=image, truncation=True, return_tensors="pt")
