@@ -10,7 +10,7 @@ from scipy import special
 from crec_jax.generation.edits import Drop, Edit, Expression, Outcome
 from crec_jax.generation.settings import GenerationSettings
 from crec_jax.pretrained.bert import MaskedLanguageModel
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 from crec_jax.storage.journal import Journal
 from input_pipeline.errors import InputError
 from input_pipeline.text import Words, split_words
@@ -24,7 +24,7 @@ Slot = tuple[Words, int]  # A query, and the index of the word to replace.
 class Ranker:
     """Steps 2 to 4 of the method."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: HubModel) -> None:
         self._model = MaskedLanguageModel(checkpoint)
         path = checkpoint.folder / "tokenizer.json"
         if not path.exists():
@@ -79,7 +79,7 @@ def generate(
     )
     # Chunks of one length waste no padding, and a query too long for BERT is met at once.
     slots.sort(key=lambda slot: -len(slot[0]))
-    checkpoint = Checkpoint(settings.bert)
+    checkpoint = HubModel(settings.bert)
     ranked = journal.map(Ranker(checkpoint).rank, slots, f"BERT {checkpoint.revision[:12]}")
     tokens = dict(zip(slots, ranked, strict=True))
 

@@ -86,9 +86,6 @@ class HubModel:
         return {"scale": self.tensor(f"{prefix}.{scale}"), "bias": self.tensor(f"{prefix}.{bias}")}
 
 
-Checkpoint = HubModel
-
-
 def _download(name: str, revision: str | None) -> pathlib.Path:
     try:
         # A pinned commit can't change, so a copy at hand saves asking the hub.

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import special
 
 from crec_jax.evaluation import summary
 from crec_jax.evaluation.baselines import baselines
 from crec_jax.evaluation.metrics import Answered
 from crec_jax.evaluation.run import collect
 from crec_jax.inference.calibration import Calibration
-from crec_jax.inference.reading import Reading
+from crec_jax.inference.phrases import Phrase
+from crec_jax.inference.reading import Part, Reading
 from crec_jax.inference.result import Result
 from input_pipeline.records import AttributeType, Record
 from input_pipeline.sources.scenes import Scene
@@ -56,7 +58,9 @@ ANSWERS = [
 
 def reading(record, box, confidence, logit, word_logits):
     logits = np.append(word_logits, [np.nan] * (len(record.query) - 2))
-    return Reading(" ".join(record.query), record.query, box, confidence, logit, logits)
+    words, scores = record.query, special.logit([confidence])
+    part = Part(Phrase(words, range(len(words))), np.array([box]), scores, scores, logit)
+    return Reading(" ".join(words), words, (part,), logit, logits, (), None)
 
 
 def answered(rows=range(10), calibration=None, records=RECORDS, batch=3):

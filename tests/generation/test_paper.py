@@ -2,7 +2,7 @@ import pytest
 
 from crec_jax.generation.edits import Drop
 from crec_jax.generation.paper_method import Ranker
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 from input_pipeline.errors import InputError
 
 torch = pytest.importorskip("torch")
@@ -46,7 +46,7 @@ def test_ranking_follows_equation_1_for_words_of_one_piece_or_several(bert):
     model, folder = bert
     query = ("leftmost", "red", "donut")
     pieces = "left ##most red don ##ut"
-    assert Ranker(Checkpoint(folder)).rank([(query, 0), (query, 1), (query, 2)]) == [
+    assert Ranker(HubModel(folder)).rank([(query, 0), (query, 1), (query, 2)]) == [
         equation_1(model, "[MASK] red don ##ut", pieces, [1, 2]),
         equation_1(model, "left ##most [MASK] don ##ut", pieces, [3]),
         equation_1(model, "left ##most red [MASK]", pieces, [4, 5]),
@@ -68,4 +68,4 @@ def test_each_attribute_word_gets_one_of_its_five_best_whole_words(bert, record,
 
 def test_a_query_too_long_for_bert_is_named(bert):
     with pytest.raises(InputError, match="has 9 word pieces; BERT reads 8"):
-        Ranker(Checkpoint(bert[1])).rank([(("cat",) * 7, 0)])
+        Ranker(HubModel(bert[1])).rank([(("cat",) * 7, 0)])

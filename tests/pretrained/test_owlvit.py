@@ -1,12 +1,12 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import transformers
 from skimage import data
 
-from crec_jax.families.photos import encoders
 from crec_jax.pretrained import owlvit
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 from input_pipeline.errors import InputError
 
 torch = pytest.importorskip("torch")
@@ -61,14 +61,14 @@ def test_matches_transformers_on_the_whole_grid_and_on_a_corner(tmp_path, side):
     corner_of(model, 4, side)
     pixels = np.random.default_rng(0).integers(0, 256, (1, 4 * side, 4 * side, 3), np.uint8)
     ids = np.array([[48, 3, 7, 49, 0], [48, 9, 49, 0, 0]])
-    boxes, logits = ours(Checkpoint(str(tmp_path)), pixels, ids)
+    boxes, logits = ours(HubModel(str(tmp_path)), pixels, ids)
     expected_boxes, expected_logits = reference(model, pixels, ids)
     np.testing.assert_allclose(boxes, expected_boxes * 4 / side, atol=1e-5)
     np.testing.assert_allclose(logits, expected_logits, atol=1e-4)
 
 
 def test_published_weights_and_tokenizer_match_transformers():
-    checkpoint = Checkpoint("google/owlvit-base-patch32")
+    checkpoint = HubModel("google/owlvit-base-patch32")
     texts = ["face", "skateboarder", "2nd cup", "猫"]
     ids = owlvit.tokenize(owlvit.load_tokenizer(checkpoint), texts, 6)
     expected = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)(texts)["input_ids"]
@@ -82,25 +82,25 @@ def test_published_weights_and_tokenizer_match_transformers():
     np.testing.assert_allclose(boxes, expected_boxes * 6, atol=1e-3)
     np.testing.assert_allclose(logits, expected_logits, atol=5e-3)
 
-    detector, variables = owlvit.load_detector(checkpoint, encoders.KERNEL_TYPE)
+    detector, variables = owlvit.load_detector(checkpoint, jnp.bfloat16)
     rounded = jax.jit(detector.apply)(variables, pixels).boxes
     assert 0 < np.median(np.abs(rounded - boxes)) < 2e-3
 
 
 def test_a_folder_of_something_else_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"config\.json and model\.safetensors"):
-        Checkpoint(str(tmp_path))
+        HubModel(str(tmp_path))
     random_model(16).owlvit.save_pretrained(tmp_path)  # Without the detection heads.
     with pytest.raises(InputError, match="has no weight"):
-        owlvit.load_detector(Checkpoint(str(tmp_path)))
+        owlvit.load_detector(HubModel(str(tmp_path)))
     with pytest.raises(InputError, match=r"has no vocab\.json"):
-        owlvit.load_tokenizer(Checkpoint(str(tmp_path)))
+        owlvit.load_tokenizer(HubModel(str(tmp_path)))
     with pytest.raises(InputError, match="expected a 'siglip'"):
-        Checkpoint(str(tmp_path)).expect("siglip")
+        HubModel(str(tmp_path)).expect("siglip")
 
 
 def test_the_revision_of_a_folder_follows_its_weights(tmp_path):
     for name, size in [("a", 16), ("b", 16), ("c", 8)]:
         random_model(size).save_pretrained(tmp_path / name)
-    a, b, c = (Checkpoint(str(tmp_path / name)).revision for name in "abc")
+    a, b, c = (HubModel(str(tmp_path / name)).revision for name in "abc")
     assert a == b != c

@@ -1,12 +1,13 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import transformers
 from skimage import data
 
-from crec_jax.families.photos import encoders
+from crec_jax.families.photos.texts import TextEncoders
 from crec_jax.pretrained import siglip
-from crec_jax.pretrained.hub import Checkpoint
+from crec_jax.pretrained.hub import HubModel
 
 torch = pytest.importorskip("torch")
 
@@ -34,7 +35,7 @@ def tiny(tmp_path_factory):
         parameter.normal_(0, 0.5)
     folder = tmp_path_factory.mktemp("siglip")
     model.save_pretrained(folder)
-    return model, Checkpoint(str(folder))
+    return model, HubModel(str(folder))
 
 
 def test_a_region_is_transformers_pooling_over_its_own_patches(tiny):
@@ -60,28 +61,26 @@ def test_texts_match_transformers(tiny):
 
 
 def test_published_words_from_a_few_places_are_close_to_transformers():
-    checkpoint = Checkpoint("google/siglip-base-patch16-224")
+    checkpoint = HubModel("google/siglip-base-patch16-224")
     words = ["purple", "rocket", "kneeling"]  # None helped to choose the places.
     tokenizer = siglip.load_tokenizer(checkpoint)
     ids = np.array([(tokenizer.encode(word).ids + [1] * 64)[:64] for word in words])
     model = transformers.SiglipTextModel.from_pretrained(checkpoint.folder).requires_grad_(False)
     expected = unit(model(torch.tensor(ids)).pooler_output)
 
-    tower, variables = siglip.load_text_tower(checkpoint, encoders.KERNEL_TYPE)
-    embed = jax.jit(tower.apply, static_argnums=(2, 3))
-    found = embed(variables, ids, encoders.SIGLIP_PLACES, encoders.SIGLIP_COUNTS)
-    cosines = np.asarray(found) @ expected.T
+    towers = TextEncoders(HubModel("google/owlvit-base-patch32"), checkpoint, jnp.bfloat16, True)
+    cosines = np.array(list(towers.embed("siglip", words).values())) @ expected.T
     assert cosines.diagonal().min() > 0.97
     assert cosines[~np.eye(3, dtype=bool)].max() < 0.9
 
 
 @pytest.mark.slow
 def test_published_image_tower_in_bfloat16_is_close_to_transformers():
-    checkpoint = Checkpoint("google/siglip-base-patch16-224")
+    checkpoint = HubModel("google/siglip-base-patch16-224")
     pixels = data.astronaut()[None, :448:2, :448:2]
     model = transformers.SiglipVisionModel.from_pretrained(checkpoint.folder).requires_grad_(False)
     expected = unit(model(torch.tensor(pixels).permute(0, 3, 1, 2) / 127.5 - 1).pooler_output)
 
-    tower, variables = siglip.load_image_tower(checkpoint, encoders.KERNEL_TYPE)
+    tower, variables = siglip.load_image_tower(checkpoint, jnp.bfloat16)
     found = jax.jit(tower.apply)(variables, pixels, np.ones((1, 1, 196), np.float32))
     assert np.asarray(found)[0, 0] @ expected[0] > 0.999

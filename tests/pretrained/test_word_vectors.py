@@ -37,7 +37,7 @@ def test_a_broken_glove_file_is_refused(content, message, tmp_path):
 
 def test_a_word_of_several_bert_pieces_gets_their_mean():
     vectors = word_vectors.read_word_vectors("bert", ["leftmost"])
-    checkpoint = hub.Checkpoint(word_vectors.BERT)
+    checkpoint = hub.HubModel(word_vectors.BERT)
     table = np.asarray(checkpoint.tensor("bert.embeddings.word_embeddings.weight"))
     table = table / table.std()
     left, most = 2187, 11800  # The lines of "left" and "##most" in BERT's vocab.txt.

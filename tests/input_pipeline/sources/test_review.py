@@ -31,6 +31,7 @@ TABLE = HEADER + "000000000009.jpg,Red cat,10,20,40,60\n000000000009.jpg,dog,50,
     ],
 )
 def test_a_split_comes_from_a_name_that_plainly_is_one(write, caplog, name, split):
+    caplog.set_level("WARNING")
     assert read_annotations([write(name, TABLE)])[0].split == split
     assert (f"the split {split!r}" in caplog.text) == (split != "train")
 

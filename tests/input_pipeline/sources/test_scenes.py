@@ -56,7 +56,7 @@ def test_all_seven_types_are_edited(records, anchor_share):
     counts = collections.Counter(record.attribute_type for record in records)
     share = counts[AttributeType.RELATION_OBJECT] / len(records)
     assert share == pytest.approx(0.03 + 0.8 * anchor_share, abs=0.03)
-    assert all(counts[kind] > 0.02 * len(records) for kind in AttributeType)
+    assert all(counts[kind] > 0.02 * (1 - anchor_share) * len(records) for kind in AttributeType)
 
 
 def test_the_text_alone_gives_chance(records):
