@@ -98,7 +98,8 @@ class Reading:
             if (chance := part.count_probability(calibration)) < probability:
                 assert part.phrase.number_place is not None
                 probability = chance
-                worst = worst if is_rejected else self.words[part.phrase.number_place]
+                if not (is_rejected and part.phrase.number):
+                    worst = self.words[part.phrase.number_place]
         found, picked = probability >= threshold, self._pick(calibration, top_k)
         boxes, scores = [box for box, _ in picked], [min(p, probability) for _, p in picked]
         return Result(

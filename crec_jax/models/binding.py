@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 
 from crec_jax.models.convolution import Maps
 from crec_jax.models.grouping import centre, group_cells
-from crec_jax.models.layers import KERNEL_INIT
+from crec_jax.models.layers import KERNEL_INIT, largest
 from crec_jax.models.outputs import MASKED
 
 Dense = functools.partial(nn.Dense, kernel_init=KERNEL_INIT)
@@ -221,7 +221,7 @@ class Binding(nn.Module):
         placed = jnp.einsum("btc,bsoc->btso", Dense(4, name="layout")(relation), layout)
         # A slot fits a relation when some slot, maybe itself, is of the right kind and lies right.
         anchors = nn.sigmoid(logits[:, :, Stream.RELATION]) * memory.presence[:, None]
-        related = (nn.sigmoid(placed) * anchors[:, :, None]).max(-1)
+        related = largest(nn.sigmoid(placed) * anchors[:, :, None], -1)[..., 0]
         fits = nn.sigmoid(logits).at[:, :, Stream.RELATION].set(related)
         return jnp.cumprod(fits, 2) * memory.presence[:, None, None]
 

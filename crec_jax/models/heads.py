@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from crec_jax.models.convolution import Maps
-from crec_jax.models.layers import ConvUnit
+from crec_jax.models.layers import ConvUnit, largest
 
 _MAX_LOG_SIZE = 10.0  # Keeps exp, and the areas built on it, finite.
 _EVIDENCE_HEADS, _EVIDENCE_WIDTH = 4, 8
@@ -60,7 +60,8 @@ class WordEvidence(nn.Module):
         keys = project(photo.reshape(len(photo), -1, width), "keys")
         scores = jnp.einsum("pqlhc,pnhc->pqlhn", project(words, "queries"), keys)
         chosen = nn.softmax(jax.lax.stop_gradient(box_logits)).astype(scores.dtype)
-        fits = jnp.concatenate([scores.max(-1), jnp.einsum("pqlhn,pqn->pqlh", scores, chosen)], -1)
+        at_box = jnp.einsum("pqlhn,pqn->pqlh", scores, chosen)
+        fits = jnp.concatenate([largest(scores, -1)[..., 0], at_box], -1)
         # From zero, so that it can join a trained model without changing its answers.
         out = nn.Dense(width, dtype=fits.dtype, kernel_init=nn.initializers.zeros, name="out")
         return out(fits * _EVIDENCE_WIDTH**-0.5)

@@ -93,3 +93,12 @@ class ConvUnit(nn.Module):
             y = self.before_norm(y)
         scale, shift = BatchNorm(self.features, name="bn")(moments(y) if train else None)
         return self.activation((y * scale + shift).astype(y.dtype))
+
+
+def largest(x: Array, axis: int) -> Array:
+    """The maximum, with the axis kept and a gradient that is always finite.
+
+    That of `max` counts the entries that equal it, and divides by 0 when the compiler has
+    recomputed them with another rounding.
+    """
+    return jnp.take_along_axis(x, x.argmax(axis, keepdims=True), axis, mode="promise_in_bounds")

@@ -9,6 +9,7 @@ from crec_jax.families.photos import geometry
 from crec_jax.families.photos.evidence import Logits
 from crec_jax.families.photos.regions import DUPLICATE_IOU
 from crec_jax.families.photos.scene import Inputs
+from crec_jax.models.layers import largest
 from crec_jax.models.outputs import MASKED
 
 _SUBJECT_PRIOR = 4.0  # Before training, the first chunk's words get nearly all the attention.
@@ -43,7 +44,7 @@ class Proposer(nn.Module):
         )
         objectness = photo["objectness"][..., None].clip(-12) / 2
         places = jnp.concatenate([objectness, geometry.describe(photo["boxes"])], -1)
-        taste = adjustment(places.shape[-1], (words * mask[..., None]).max(2)) / 2
+        taste = adjustment(places.shape[-1], largest(words * mask[..., None], 2)[:, :, 0]) / 2
         return jnp.where(photo["scale"][:, None] > 0, named + taste @ places.mT, MASKED)
 
 
