@@ -35,7 +35,8 @@ def main(images, *annotations):
         boxes = (corners * torch.tensor(image.size * 2)).tolist()
         for query, chance, box in zip(queries, chances.tolist(), boxes, strict=True):
             answer = {"box_xyxy": box if chance >= THRESHOLD else None, "best_box": box}
-            print(json.dumps({"image": photo.name, "query": query, "probability": chance} | answer))
+            asked = {"image": str(photo.key), "query": query, "probability": chance}
+            print(json.dumps(asked | answer))
 
 
 if __name__ == "__main__":
