@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from crec_jax import __version__
 from crec_jax.errors import InputError, Preempted
@@ -168,12 +168,14 @@ def _interrupt(number: int, frame: types.FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
-def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+def _report_unraisable(
+    event: "sys.UnraisableHookArgs", report: Callable = sys.unraisablehook
+) -> None:
     """Python drops what is raised in a finalizer, or in JAX's callback for garbage collection."""
     if event.exc_type is KeyboardInterrupt:  # So Ctrl-C is sent again, once that has returned.
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     else:
-        sys.__unraisablehook__(event)
+        report(event)
 
 
 def _exit(status: int) -> None:

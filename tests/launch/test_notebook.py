@@ -73,7 +73,8 @@ def test_the_install_upgrades_the_plugins_with_jax(monkeypatch, present, has_gpu
 def test_the_notebook_runs(tmp_path, monkeypatch):
     notebook = filled_in(UPLOAD=True, OVERRIDES=" ".join(tiny.OVERRIDES))
     assert not any(cell.get("outputs") for cell in notebook.cells)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(COLAB))
+    upload = next(i for i, cell in enumerate(notebook.cells) if "files.upload" in cell.source)
+    notebook.cells.insert(upload, nbformat.v4.new_code_cell(COLAB))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     client = nbclient.NotebookClient(
         notebook, timeout=900, resources={"metadata": {"path": tmp_path}}
