@@ -146,7 +146,7 @@ def foreground_ari(maps, scenes):
     rows = np.linspace(-0.5, maps.shape[2] - 0.5, 2 * SIDE + 1)[1::2]
     spread = np.array([np.interp(rows, range(len(x)), x) for x in np.eye(maps.shape[2])])
     for own, scene in zip(maps, scenes, strict=True):
-        masks = np.array([(Scene("", (t,)).load() != empty).any(-1) for t in scene.things])
+        masks = np.array([(empty != Scene("", (t,)).load()).any(-1) for t in scene.things])
         slots, inside = (spread.T @ own @ spread).argmax(0), masks.any(0)
         scores.append(adjusted_rand_score(masks.argmax(0)[inside], slots[inside]))
     return float(np.mean(scores))
