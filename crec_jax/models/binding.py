@@ -221,7 +221,7 @@ class Binding(nn.Module):
         placed = jnp.einsum("btc,bsoc->btso", Dense(4, name="layout")(relation), layout)
         # A slot fits a relation when some slot, maybe itself, is of the right kind and lies right.
         anchors = nn.sigmoid(logits[:, :, Stream.RELATION]) * memory.presence[:, None]
-        related = largest(nn.sigmoid(placed) * anchors[:, :, None], -1)[..., 0]
+        related = largest(nn.sigmoid(placed) * anchors[:, :, None], -1)
         fits = nn.sigmoid(logits).at[:, :, Stream.RELATION].set(related)
         return jnp.cumprod(fits, 2) * memory.presence[:, None, None]
 

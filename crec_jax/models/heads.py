@@ -61,7 +61,7 @@ class WordEvidence(nn.Module):
         scores = jnp.einsum("pqlhc,pnhc->pqlhn", project(words, "queries"), keys)
         chosen = nn.softmax(jax.lax.stop_gradient(box_logits)).astype(scores.dtype)
         at_box = jnp.einsum("pqlhn,pqn->pqlh", scores, chosen)
-        fits = jnp.concatenate([largest(scores, -1)[..., 0], at_box], -1)
+        fits = jnp.concatenate([largest(scores, -1), at_box], -1)
         # From zero, so that it can join a trained model without changing its answers.
         out = nn.Dense(width, dtype=fits.dtype, kernel_init=nn.initializers.zeros, name="out")
         return out(fits * _EVIDENCE_WIDTH**-0.5)

@@ -95,10 +95,11 @@ class ConvUnit(nn.Module):
         return self.activation((y * scale + shift).astype(y.dtype))
 
 
-def largest(x: Array, axis: int) -> Array:
-    """The maximum, with the axis kept and a gradient that is always finite.
+def largest(x: Array, axis: int, keepdims: bool = False) -> Array:
+    """As `max`, with a gradient that is always finite.
 
     That of `max` counts the entries that equal it, and divides by 0 when the compiler has
     recomputed them with another rounding.
     """
-    return jnp.take_along_axis(x, x.argmax(axis, keepdims=True), axis, mode="promise_in_bounds")
+    best = jnp.take_along_axis(x, x.argmax(axis, keepdims=True), axis, mode="promise_in_bounds")
+    return best if keepdims else best.squeeze(axis)

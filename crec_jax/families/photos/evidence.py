@@ -31,7 +31,7 @@ def of_words(
     scene: Candidates, logits: Logits, owlvit: Array, siglip: Array, mask: Bool[Array, "P Q L 1"]
 ) -> list[Cue]:
     """For each word alone, given its centred embeddings."""
-    best, own = largest(logits, -1), _at_candidates(logits, scene)
+    best, own = largest(logits, -1, keepdims=True), _at_candidates(logits, scene)
     odds = jnp.exp(logits - best)
     inside, near = (jnp.log(odds @ x.mT + 1e-3) for x in (scene.inside, scene.near))
     objectness = scene.objectness[:, :, None]
@@ -55,7 +55,7 @@ def of_chunks(
     scene: Candidates, logits: Logits, siglip: Array, whole: Float[Array, "P 1 C"], query: Inputs
 ) -> list[Cue]:
     """For each word's whole chunk, and for the whole photo. Both embeddings are centred."""
-    best, own = largest(logits, -1), _at_candidates(logits, scene)
+    best, own = largest(logits, -1, keepdims=True), _at_candidates(logits, scene)
     number = query["chunk_number"]
     is_together = (number[..., None] == number[..., None, :]) & (number[..., None] > 0)
     # SigLIP's text tower is too slow to run on every chunk, so the sum of its words stands in.

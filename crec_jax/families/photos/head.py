@@ -44,7 +44,7 @@ class Compare(nn.Module):
     ) -> Float[Array, "P Q N C"]:
         width, y = x.shape[-1], nn.LayerNorm()(x)
         marks = nn.Dense(3)(y)
-        marks = nn.sigmoid(marks - 1 + jnp.minimum(marks - largest(marks, 2) + 2, 0))
+        marks = nn.sigmoid(marks - 1 + jnp.minimum(marks - largest(marks, 2, keepdims=True) + 2, 0))
         counts = jax.lax.collapse((relations @ marks[:, :, None]).swapaxes(2, 3), 3)
         y = nn.Dense(width)(jnp.concatenate([y, jnp.log(counts + 0.2) + 1], -1))
         scale, shift = jnp.split(nn.Dense(2 * width)(sentence), 2, -1)
@@ -92,7 +92,7 @@ class Judge(nn.Module):
         views = [jnp.broadcast_to(jnp.exp(log_shares)[:, :, None], fit.shape), nn.softmax(without)]
         found = (jnp.stack(views, -2) @ matches).reshape(*fit.shape[:3], -1)
         fits = [(view * fit).sum(-1) for view in views]
-        fits += [-nn.logsumexp(without, -1), largest(fit, -1)[..., 0]]
+        fits += [-nn.logsumexp(without, -1), largest(fit, -1)]
         found = jnp.concatenate([found, jnp.stack(fits, -1) / 2], -1)
         attribute = nn.Dense(width)(found)
         local = nn.relu(nn.Dense(width // 4)(found)) * mask

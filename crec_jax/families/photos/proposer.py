@@ -44,7 +44,7 @@ class Proposer(nn.Module):
         )
         objectness = photo["objectness"][..., None].clip(-12) / 2
         places = jnp.concatenate([objectness, geometry.describe(photo["boxes"])], -1)
-        taste = adjustment(places.shape[-1], largest(words * mask[..., None], 2)[:, :, 0]) / 2
+        taste = adjustment(places.shape[-1], largest(words * mask[..., None], 2)) / 2
         return jnp.where(photo["scale"][:, None] > 0, named + taste @ places.mT, MASKED)
 
 
