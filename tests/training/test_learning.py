@@ -19,5 +19,5 @@ def test_it_learns_to_find_what_a_query_names_in_unseen_scenes(tmp_path):
     scores = train_and_evaluate(load_config(overrides=SHORTER), tmp_path)["val"]
     losses = [row["loss_box"] for row in processes.metrics(tmp_path)]
     # A scene has at least three objects, so perfect boxes without the words stay under 34.
-    assert scores["acc_box"] > 42
+    assert scores["acc_box"] > 50
     assert sum(losses[-3:]) < 0.8 * sum(losses[:3])
