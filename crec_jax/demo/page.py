@@ -3,11 +3,12 @@
 import functools
 import html
 import pathlib
+import uuid
 from collections.abc import Sequence
 
 import gradio as gr
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from crec_jax import drawing
 from crec_jax.demo import EXAMPLE
@@ -50,7 +51,7 @@ def build(predictor: Predictor) -> gr.Blocks:
             results = predictor.predict(photo, queries, threshold)
         except InputError as error:
             raise _shown(error) from None
-        return drawing.draw_matches(photo, results), _verdicts(results)
+        return _unique(drawing.draw_matches(photo, results)), _verdicts(results)
 
     def take(path: str) -> tuple[str, None]:
         """Empties the drop zone for the next photo."""
@@ -114,6 +115,14 @@ def _load(path: str) -> Image.Image:
     if not file.exists():
         raise InputError("The photo was deleted after a day; drop it here again.")
     return images.decode(file.read_bytes(), file.name)
+
+
+def _unique(picture: Image.Image) -> Image.Image:
+    """Gradio names a file by its bytes, and would rewrite an equal one while it is being sent."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.ImageUniqueID] = uuid.uuid4().hex
+    picture.info["exif"] = exif.tobytes()
+    return picture
 
 
 def _shown(error: InputError) -> gr.Error:
