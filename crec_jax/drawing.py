@@ -1,6 +1,5 @@
 """Pictures of results: boxes with their queries, rejected words, and attention maps."""
 
-import io
 import os
 import pathlib
 import re
@@ -12,10 +11,10 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from crec_jax.inference.result import Result
 from crec_jax.reporting import fonts
-from input_pipeline.boxes import Box
+from input_pipeline.boxes import Box, inside
 from input_pipeline.errors import InputError
 from input_pipeline.files import write_atomically
-from input_pipeline.images import ImageLike, load_image
+from input_pipeline.images import ImageLike, encode, load_image
 from input_pipeline.text import split_words
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
@@ -124,9 +123,7 @@ def picture_format(path: str | os.PathLike[str]) -> str:
 
 def save_picture(picture: Image.Image, path: str | os.PathLike[str]) -> None:
     """Writes to a local or gs:// path, in the format of its suffix."""
-    file = io.BytesIO()
-    picture.save(file, picture_format(path), quality=90)
-    write_atomically(path, file.getvalue())
+    write_atomically(path, encode(picture, picture_format(path), quality=90))
 
 
 def _outlined(
@@ -167,23 +164,18 @@ def _outline(box: np.ndarray, stroke: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _tag_corners(boxes: np.ndarray, tag: int, size: tuple[int, int]) -> list[tuple[int, int]]:
     """A place along each box's rim where its tag hides no other tag, and no small object."""
-    areas, tags = (boxes[:, 2:] - boxes[:, :2]).prod(-1), np.zeros((0, 4), int)
+    tags = np.zeros((0, 4), int)
     for x1, y1, x2, y2 in boxes:
         along = range(x1, max(x1, x2 - tag) + 1, tag)
         spots = [(x, y) for y in (y1, y1 - tag, y2) for x in along]
         spots += [(x, y) for x in (x1 - tag, x2) for y in (*range(y1, y2, tag), y1 - tag, y2)]
         corners = np.clip(spots, 0, np.maximum(np.subtract(size, tag), 0))
         options = np.hstack([corners, corners + tag])
-        covered = _shared_area(options, boxes) / areas
+        covered = inside(boxes, options[:, None])
         cost = np.where(covered > _HARMLESS_COVER, covered, 0).sum(-1)
-        cost += len(boxes) * _shared_area(options, tags).sum(-1) / tag**2
+        cost += len(boxes) * inside(options[:, None], tags).sum(-1)
         tags = np.vstack([tags, options[cost.argmin()]])
     return [(x, y) for x, y in tags[:, :2].tolist()]
-
-
-def _shared_area(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    low = np.maximum(first[:, None, :2], second[:, :2])
-    return (np.minimum(first[:, None, 2:], second[:, 2:]) - low).clip(0).prod(-1)
 
 
 def _caption(result: Result, place: int, width: int, font: ImageFont.FreeTypeFont) -> Image.Image:

@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import dataclasses
-import io
 import itertools
 import logging
 import numbers
@@ -23,7 +22,7 @@ from crec_jax.inference.result import Result
 from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import PathLike, TrainedModel
 from input_pipeline.errors import InputError, some_of
-from input_pipeline.images import ImageLike, load_image
+from input_pipeline.images import ImageLike, encode, load_image
 from input_pipeline.records import Photo
 from input_pipeline.text import parse_query
 
@@ -170,9 +169,7 @@ class _LoadedPhoto(Photo):
         return self.image
 
     def read(self) -> bytes:
-        file = io.BytesIO()
-        self.image.save(file, "PPM")  # Lossless, and no more work than a copy.
-        return file.getvalue()
+        return encode(self.image, "PPM")  # Lossless, and no more work than a copy.
 
 
 class _Opened(NamedTuple):

@@ -89,13 +89,21 @@ def clip_to_photo(box: Box, size: Size, origin: str) -> Box:
     return check_area(clipped, origin)
 
 
+def inside(first: ArrayLike, second: ArrayLike) -> Float[np.ndarray, "..."]:
+    """The share of the first box that lies in the second, broadcast as in `iou`."""
+    overlap, own, _ = _areas(np.asarray(first, np.float64), np.asarray(second, np.float64))
+    return overlap / np.maximum(own, 1e-9)
+
+
 def iou(first: ArrayLike, second: ArrayLike) -> Float[np.ndarray, "..."]:
     """Intersection over union along the last axis, broadcast over the others."""
-    a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
-    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
-    overlap = sides.clip(0).prod(-1)
-    union = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - overlap
-    return overlap / np.maximum(union, 1e-9)
+    overlap, a, b = _areas(np.asarray(first, np.float64), np.asarray(second, np.float64))
+    return overlap / np.maximum(a + b - overlap, 1e-9)
+
+
+def _areas(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
+    shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0)
+    return [sides.prod(-1) for sides in (shared, a[..., 2:] - a[..., :2], b[..., 2:] - b[..., :2])]
 
 
 @dataclasses.dataclass(frozen=True)

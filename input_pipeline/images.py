@@ -40,6 +40,12 @@ def decode(data: bytes, name: str) -> Image.Image:
         return _upright_rgb(_open(data, name))
 
 
+def encode(image: Image.Image, kind: str, **options: int) -> bytes:
+    """The bytes of a file of this kind, with Pillow's options for it."""
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
 def upright_size(data: bytes, name: str) -> Size:
     """The size that `decode` gives, from the file's header alone."""
     with _naming(name):

@@ -41,8 +41,7 @@ class Batch(NamedTuple):
     query: Arrays
     negative: Arrays  # A fourth axis lists a true query's negatives.
     negative_mask: np.ndarray
-    box: np.ndarray  # On the canvas; zeros for a counterfactual.
-    boxes: np.ndarray  # A fourth axis of MAX_BOXES: `box`, the query's other boxes, then zeros.
+    boxes: np.ndarray  # On the canvas. A fourth axis of MAX_BOXES: the query's boxes, then zeros.
     is_counterfactual: np.ndarray
     attribute: np.ndarray  # The edited word's index, or -1.
     is_real: np.ndarray  # False for the repeats that fill a photo's spare places.
@@ -139,7 +138,6 @@ class TrainingBatches:
             },
             negative_mask=np.array([[k < len(ours) for k in slots] for ours in drawn])
             & is_judged[:, None],
-            box=boxes[:, 0],
             boxes=boxes,
             is_counterfactual=is_counterfactual,
             attribute=np.where(is_seen, attribute, -1).astype(np.int32),

@@ -65,7 +65,7 @@ class Photo(abc.ABC):
 
     def fetched(self) -> "Photo":
         """The same photo, which will not have to wait for its file again."""
-        return _FetchedPhoto(self.key, self.name, self.read()) if self.is_file else self
+        return MemoryPhoto(self.key, self.name, self.read()) if self.is_file else self
 
     def digest(self) -> str:
         """Identifies the file's content. A photo that is drawn is known by its key."""
@@ -73,7 +73,9 @@ class Photo(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _FetchedPhoto(Photo):
+class MemoryPhoto(Photo):
+    """An encoded file that is held in memory."""
+
     source: str
     content: bytes = dataclasses.field(repr=False)
 

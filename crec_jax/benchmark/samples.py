@@ -1,27 +1,15 @@
 """Made-up photos and pairs, shaped like RefCOCO's, so that the benchmark needs no data."""
 
-import dataclasses
-import io
-
 import numpy as np
 from PIL import Image
 
-from input_pipeline.records import AttributeType, Photo, Record
+from input_pipeline import images
+from input_pipeline.records import AttributeType, MemoryPhoto, Record
 from input_pipeline.text import Words
 
 WORDS = tuple(f"word{index}" for index in range(10_000))
 _SIZE = (640, 480)
 _DISTINCT_FILES = 8
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class MemoryPhoto(Photo):
-    """An encoded file that is held in memory."""
-
-    content: bytes = dataclasses.field(repr=False)
-
-    def read(self) -> bytes:
-        return self.content
 
 
 def random_records(photos: int, pairs_per_photo: int, words: int) -> list[Record]:
@@ -30,7 +18,7 @@ def random_records(photos: int, pairs_per_photo: int, words: int) -> list[Record
     files = [_random_jpeg(rng) for _ in range(_DISTINCT_FILES)]
     records = []
     for key in range(photos):
-        photo = MemoryPhoto(key, files[key % len(files)])
+        photo = MemoryPhoto(key, f"photo {key}", files[key % len(files)])
         for _ in range(pairs_per_photo):
             other, *true = (WORDS[index] for index in rng.choice(len(WORDS), words + 1, False))
             query: Words = tuple(true)
@@ -47,6 +35,5 @@ def _random_jpeg(rng: np.random.Generator) -> bytes:
     coarse = Image.fromarray(rng.integers(30, 226, (30, 40, 3), np.uint8))
     pixels = np.asarray(coarse.resize(_SIZE, Image.Resampling.BICUBIC))
     grain = rng.normal(0, 8, (*pixels.shape[:2], 1))
-    file = io.BytesIO()
-    Image.fromarray((pixels + grain).clip(1, 255).astype(np.uint8)).save(file, "JPEG", quality=95)
-    return file.getvalue()
+    image = Image.fromarray((pixels + grain).clip(1, 255).astype(np.uint8))
+    return images.encode(image, "JPEG", quality=95)

@@ -164,8 +164,8 @@ def _benchmark_config(is_cpu: bool) -> ConfigDict:
 def _answers(workdir: pathlib.Path, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Boxes, logits, and which queries are true."""
     model = TrainedModel.load(workdir, {"dtype": dtype})
-    groups, sizes = by_photo(read_records(model.config, ["val"])), model.config.eval
-    runner = Runner(model.family, sizes.photos_per_device, sizes.queries_per_device)
+    groups = by_photo(read_records(model.config, ["val"]))
+    runner = Runner.for_evaluation(model.family)
     requests = [(photo, [row.query for row in rows]) for photo, rows in groups.items()]
     batches = list(runner.run(runner.place(model.weights), requests))
     return (

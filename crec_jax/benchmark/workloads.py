@@ -57,6 +57,7 @@ class Workloads:
 
     def __init__(self, config: ConfigDict) -> None:
         self._config, self._family = config, random_family(config)
+        self._evaluator = Runner.for_evaluation(self._family)
         batch = training_batches(self._family, loader.Layout(1), 2)(0)
         photo, query = jax.tree.map(lambda x: x[0], (batch.photo, batch.query))
         self._weights = initial_weights(self._family, photo, query, config.seed)
@@ -95,11 +96,6 @@ class Workloads:
                 steps * config.train.batch_size,
                 steps * flops * jax.local_device_count(),
             )
-
-    @functools.cached_property
-    def _evaluator(self) -> Runner:
-        sizes = self._config.eval
-        return Runner(self._family, sizes.photos_per_device, sizes.queries_per_device)
 
     def _answering(self, runner: Runner, photos: int, queries: int) -> Work:
         records = samples.random_records(photos, queries, self._config.data.max_words)

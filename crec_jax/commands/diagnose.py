@@ -74,8 +74,6 @@ def run(args: argparse.Namespace) -> None:
         )
     if not 0 <= settings.afc_lambda < math.inf:
         raise InputError(f"--afc_lambda is {args.afc_lambda}; expected a number from 0 up.")
-    if not args.model:  # An unset shell variable must not stand for this folder.
-        raise InputError("--model is empty; give it a value.")
     output = epath.Path(args.output).expanduser()
     if (output / "config.json").exists():  # New files there would make it another model.
         raise InputError(

@@ -55,8 +55,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score_file(args: argparse.Namespace) -> None:
-    if not args.predictions:  # An unset shell variable must not stand for the shipped model.
-        raise InputError("--predictions is empty; name a file, or leave it out to run a model.")
     if args.workdir is not None or args.overrides or args.distributed or args.coordinator:
         raise InputError(
             "--predictions runs no model, so it takes no --workdir, --config or other hosts."

@@ -26,17 +26,9 @@ _log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags."""
     add = parser.add_argument
-    add(
-        "--annotations",
-        action="append",
-        required=True,
-        metavar="FILE",
-        help="true queries, in any format that train reads; repeatable",
-    )
+    flags.add_data_arguments(parser, required=True)
     add("--output", required=True, metavar="FILE", help="the JSON file to write")
     add("--instances", metavar="FILE", help="COCO's instances.json, to check against every object")
-    add("--images", metavar="DIR", help="the folder that a CSV's or JSON Lines' paths start from")
-    flags.add_columns_argument(parser)
     add("--words", metavar="FILE", help="your own word groups, in lines like 'noun: bolt, nut'")
     add(
         "--split",
@@ -128,8 +120,6 @@ def run(args: argparse.Namespace) -> None:
 def _load_veto(workdir: str | None, settings: GenerationSettings) -> Veto:
     if settings.method == "paper":
         raise InputError("--method=paper checks nothing against the photo; leave out the veto.")
-    if workdir == "":  # An unset shell variable must not stand for another model.
-        raise InputError("--workdir is empty; name a folder, or leave it out.")
     from crec_jax import devices
     from crec_jax.predict import Predictor
 

@@ -34,10 +34,6 @@ def load(args: argparse.Namespace) -> "TrainedModel":
     """The model that the flags name."""
     from crec_jax.inference.workdir import Workdir
 
-    if args.workdir == "":  # An unset shell variable must not stand for another model.
-        raise InputError(
-            "--workdir is empty; name a folder, or leave it out for the shipped model."
-        )
     workdir = Workdir.named(args.workdir)
     config = workdir.read_run().config
     if args.config:
@@ -47,4 +43,4 @@ def load(args: argparse.Namespace) -> "TrainedModel":
     for key, value in configs.flat_config(config).items():
         if value != before[key] and not key.startswith(_MAY_CHANGE):
             raise InputError(f"config.{key} is fixed by the workdir; only {_LISTED} can change.")
-    return workdir.read_model(config, workdir.read_family(config))
+    return workdir.read_model(config)

@@ -23,7 +23,7 @@ _OF_A_WORKDIR = re.compile(
     r"checkpoints|best|(config|vocabulary|training_photos|results)\.json|"
     r"(metrics|predictions)\.jsonl|samples\.png"
 )
-# In these commands an empty value is the same as none.
+# In these commands an empty output is the same as none.
 _MAY_BE_EMPTY = ("evaluate", "predict", "pairs", "benchmark")
 
 
@@ -108,17 +108,17 @@ def check_outputs(command: str, args: argparse.Namespace) -> None:
     """Refuses a written path that would lose something, or that can't be written."""
     # An `--output` that the table lacks replaces nothing.
     written = {"output": _is_never_own} | WRITTEN.get(command, {})
+    for flag in ("workdir", "model", "predictions", *(() if command in _MAY_BE_EMPTY else written)):
+        # An unset shell variable must not stand for the current folder, or for another model.
+        if getattr(args, flag, None) == "":
+            raise InputError(f"--{flag} is empty; give it a value, or leave it out.")
     taken = {
         _identity(value): f"also an input (--{flag})"
         for flag, value in _values(args)
         if flag not in written
     }
     for flag, is_own in written.items():
-        value = getattr(args, flag, None)
-        if value == "" and command not in _MAY_BE_EMPTY:
-            # An unset shell variable must not stand for the current folder.
-            raise InputError(f"--{flag} is empty; give it a value.")
-        if not value:
+        if not (value := getattr(args, flag, None)):
             continue
         path = epath.Path(value).expanduser()
         try:

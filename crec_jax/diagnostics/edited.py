@@ -2,11 +2,11 @@
 
 import dataclasses
 import hashlib
-import io
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
+from input_pipeline import images
 from input_pipeline.boxes import Size
 from input_pipeline.records import Photo
 from input_pipeline.sources.scenes import Scene
@@ -33,9 +33,7 @@ class EditedPhoto(Photo):
 
     def read(self) -> bytes:
         """The edited pixels as a PNG file."""
-        file = io.BytesIO()
-        self.load().save(file, "PNG", compress_level=1)
-        return file.getvalue()
+        return images.encode(self.load(), "PNG", compress_level=1)
 
     def size(self) -> Size:
         return self.original.size()

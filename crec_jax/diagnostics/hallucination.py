@@ -73,11 +73,8 @@ def pope_polls(
 
     The absent one is any, the commonest in `photos`, or the one most often seen with the present.
     """
-    rng, popular, together = (
-        random.Random(seed),
-        collections.Counter[str](),
-        collections.Counter[str](),
-    )
+    rng = random.Random(seed)
+    popular, together = collections.Counter[str](), collections.Counter[str]()
     for categories in photos:
         popular.update(categories)
         together.update(dict.fromkeys(categories, len(set(categories).intersection(present))))

@@ -1,7 +1,6 @@
 """How a model's outputs are asked for and judged. Text is here; boxes are in `models.grounding`."""
 
 import dataclasses
-import io
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -14,6 +13,7 @@ from crec_jax.diagnostics.attribution import Probe
 from crec_jax.diagnostics.models.protocol import GREY, Attributable, HasSlots, TextModel
 from crec_jax.diagnostics.suite import Pair, Side
 from input_pipeline.boxes import Size
+from input_pipeline.images import encode
 from input_pipeline.records import Photo
 
 Json = Any  # Outputs and targets are kept on disk.
@@ -31,9 +31,7 @@ class Blank(Photo):
         return cls(f"blank {size}", size)
 
     def read(self) -> bytes:
-        file = io.BytesIO()
-        Image.new("RGB", self.extent, GREY).save(file, "PPM")
-        return file.getvalue()
+        return encode(Image.new("RGB", self.extent, GREY), "PPM")
 
 
 class Subject(Protocol):

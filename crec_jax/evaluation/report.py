@@ -13,8 +13,8 @@ from sklearn.metrics import roc_curve
 
 from crec_jax import drawing
 from crec_jax.evaluation import summary
-from crec_jax.evaluation.baselines import baselines
 from crec_jax.evaluation.metrics import Answered, Decisions, Scores, true_rows
+from crec_jax.reporting import text_only
 from crec_jax.reporting.page import chart_uri, new_chart, photo_uri, render_page
 from input_pipeline import boxes
 from input_pipeline.dataset import by_split
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 Chart = tuple[str, str, str]  # A title, a caption and the picture's URI.
 
+THRESHOLDS = (0.01, 0.1, 0.5)  # The paper's. Fitting one on the split would flatter it.
 _EXAMPLES = 4
 _SIDE = 400
 _BINS = 10
@@ -86,6 +87,25 @@ def publish(
     write_atomically(output / "report.html", page)
     logger.info("Wrote results.json, predictions.jsonl and report.html in %s.", output)
     return results
+
+
+def baselines(split: Answered) -> dict[str, Decisions]:
+    """What the model has to beat: the paper's Table 5 and, if the split allows, two controls."""
+    rng, records = np.random.default_rng(0), split.records
+    coin = rng.random(len(records))
+    guess = rng.integers([len(row.query) for row in records])
+    is_guessed = guess == np.array([row.attribute_index for row in records])
+    methods = {"random": Decisions(coin, coin >= 0.5, is_named=is_guessed)}
+    if (confidence := split.confidence) is not None:
+        for threshold in THRESHOLDS:
+            methods[f"confidence_{threshold}"] = Decisions(
+                confidence, confidence >= threshold, split.decisions.iou
+            )
+    if (risk := text_only.cross_validate(records)) is not None:
+        methods["text_only"] = Decisions(1 - risk, risk <= 0.5)
+    if split.shuffled:
+        methods["shuffled_photos"] = split.shuffled.decisions
+    return methods
 
 
 def _gallery(split: Answered) -> Iterator[tuple[str, int, list[dict[str, Any]]]]:

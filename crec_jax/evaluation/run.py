@@ -59,7 +59,7 @@ def evaluate(
 
     Host 0 prints a table for each split, and writes its three files to `output`.
     """
-    runner = runner or default_runner(model)
+    runner = runner or Runner.for_evaluation(model.family)
     answered = {name: answer_split(model, runner, rows, False) for name, rows in splits.items()}
     results = {name: split.scores() for name, split in answered.items()}
     for scores in results.values():
@@ -76,12 +76,6 @@ def evaluate(
             _draw_samples(answered.values(), output / "samples.png")
             logger.info("Wrote results.json, predictions.jsonl and samples.png in %s.", output)
     return results
-
-
-def default_runner(model: TrainedModel) -> Runner:
-    """A runner with the shapes of `config.eval`."""
-    sizes = model.config.eval
-    return Runner(model.family, sizes.photos_per_device, sizes.queries_per_device)
 
 
 def answer_split(
@@ -185,8 +179,7 @@ def _look(photo: Photo) -> tuple[boxes.Size, bool]:
 
 def _moved(row: Record, photo: Photo, sizes: Mapping[Photo, boxes.Size]) -> Record:
     """The row on another photo, with its boxes at the same relative place."""
-    scale = np.tile(np.divide(sizes[photo], sizes[row.photo]), 2)
-    scaled = [boxes.from_corners((scale * box).tolist()) for box in row.boxes]
+    scaled = [boxes.scaled(box, *np.divide(sizes[photo], sizes[row.photo])) for box in row.boxes]
     return dataclasses.replace(row, photo=photo).with_boxes(scaled)
 
 

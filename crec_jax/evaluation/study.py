@@ -11,7 +11,8 @@ from crec_jax.data import read_records
 from crec_jax.evaluation.compare import run_note
 from crec_jax.evaluation.metrics import Answered
 from crec_jax.evaluation.report import named_splits, publish
-from crec_jax.evaluation.run import answer_split, default_runner
+from crec_jax.evaluation.run import answer_split
+from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import TrainedModel
 from input_pipeline.dataset import check_photos, portable_key
 from input_pipeline.errors import InputError, some_of
@@ -31,7 +32,7 @@ def study(
     is_writer, config = jax.process_index() == 0, model.config
     if output and is_writer:  # Fails now rather than after the work.
         output.mkdir(parents=True, exist_ok=True)
-    runner = default_runner(model)
+    runner = Runner.for_evaluation(model.family)
     answered = {key: answer_split(model, runner, rows, True) for key, rows in splits.items()}
     if not is_writer:
         return

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from crec_jax.devices import compute_dtype
-from crec_jax.families.detections import DetectionFeaturizer, DetectionStore
+from crec_jax.families.detections import DetectionFeaturizer, FrozenTower
 from crec_jax.models.backbones import build_backbone
 from crec_jax.models.backbones.owlvit import OwlVit
 from crec_jax.models.binding import Design
@@ -86,25 +86,21 @@ class CRecFamily:
         )
 
     @functools.cached_property
-    def detections(self) -> DetectionStore | None:
+    def detections(self) -> FrozenTower | None:
         """The frozen backbone and its cache, if the config asks for one."""
         config = self.config
         if not config.model.cache_features:
             return None
-        return DetectionStore(config.model.backbone_weights, config.data.image_size, config.dtype)
+        return FrozenTower(config.model.backbone_weights, config.data.image_size, config.dtype)
 
     @functools.cached_property
     def featurizer(self) -> Featurizer:
         """Numbers words, and letterboxes photos or reads their cached features."""
         data, binds = self.config.data, self.config.binding.kind != "none"
-        if store := self.detections:
-            sizes = data.image_size, data.max_words
-            return DetectionFeaturizer(
-                self.vocabulary, *sizes, data.flip, store.cache, store.keys, store.held
-            )
-        return PixelFeaturizer(
-            self.vocabulary, data.image_size, data.max_words, data.min_scale, data.flip, binds
-        )
+        shared = self.vocabulary, data.image_size, data.max_words, data.min_scale, data.flip
+        if self.detections:
+            return DetectionFeaturizer(*shared, photos=self.detections.photos)
+        return PixelFeaturizer(*shared, binds)
 
     @property
     def training_featurizer(self) -> Featurizer:

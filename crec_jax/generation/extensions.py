@@ -14,6 +14,7 @@ from crec_jax.generation.attributes import Attribute, Scope
 from crec_jax.generation.edits import Expression, Source
 from crec_jax.generation.facts import KnownObject, PhotoFacts
 from crec_jax.generation.lexicon import Entry
+from input_pipeline.boxes import area
 from input_pipeline.records import AttributeType
 
 _MAX_WORDS = 8  # In the expression to extend.
@@ -98,7 +99,7 @@ def _sized(expression: Expression, facts: PhotoFacts) -> Iterator[Expression]:
         return
     if any(a.type == AttributeType.SIZE for a in expression.attributes):
         return
-    ratios = [geometry.area(target.box) / geometry.area(box) for box in others]
+    ratios = [area(target.box) / max(area(box), 1e-9) for box in others]
     is_big, is_small = min(ratios) > _MIN_AREA_RATIO, max(ratios) < 1 / _MIN_AREA_RATIO
     # What the frame cuts off looks smaller than it is.
     if not (is_big or is_small) or any(map(facts.is_cut_off, others if is_big else [target.box])):

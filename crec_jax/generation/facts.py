@@ -124,8 +124,7 @@ def _bare(query: Words) -> Words:
 def _annotated_objects(instances: PhotoInstances) -> list[KnownObject]:
     objects = []
     for instance in instances.objects:
-        _, _, width, height = boxes.to_xywh(instance.box)
-        share = width * height / (instances.size[0] * instances.size[1])
+        share = boxes.area(instance.box) / (instances.size[0] * instances.size[1])
         category = lexicon.concept_of_category(instance.category)
         if instance.is_crowd:
             objects.append(KnownObject(None, category, _CROWD))

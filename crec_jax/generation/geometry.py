@@ -2,7 +2,7 @@
 
 from crec_jax.generation.facts import KnownObject, PhotoFacts
 from crec_jax.generation.lexicon import Entry
-from input_pipeline.boxes import Box
+from input_pipeline.boxes import Box, area
 
 # The axis and sign along which each direction grows.
 _DIRECTIONS = {"left": (0, -1), "right": (0, 1), "top": (1, -1), "bottom": (1, 1)}
@@ -40,7 +40,7 @@ def sized_chance(facts: PhotoFacts, known: KnownObject, concept: str) -> float:
     areas = [area(o.box) for o in facts.peers(known) if o.box]
     if known.box is None or not areas:
         return 0.5
-    ratio = area(known.box) / max(areas)
+    ratio = area(known.box) / max(*areas, 1e-9)
     is_opposite = ratio > 1.5 if concept in ("small", "short") else ratio < 0.4
     return 0.1 if is_opposite else 0.9
 
@@ -67,8 +67,3 @@ def offset(box: Box, landmark: Box) -> tuple[float, float]:
         for i in (0, 1)
     )
     return across, down
-
-
-def area(box: Box) -> float:
-    """In square pixels, and never zero."""
-    return max((box[2] - box[0]) * (box[3] - box[1]), 1e-9)

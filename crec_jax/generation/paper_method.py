@@ -26,10 +26,7 @@ class Ranker:
 
     def __init__(self, checkpoint: HubModel) -> None:
         self._model = MaskedLanguageModel(checkpoint)
-        path = checkpoint.folder / "tokenizer.json"
-        if not path.exists():
-            raise InputError(f"{path} is missing; save the model's tokenizer beside it.")
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         # A saved tokenizer remembers these from its last use.
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from input_pipeline.boxes import iou
+from input_pipeline.boxes import inside, iou
 
 _SAME_IOU = 0.5
 _INSIDE = 0.9  # The share of a box that lies in another, from which it is a piece of that object.
@@ -20,14 +20,11 @@ def is_same(first: ArrayLike, second: ArrayLike) -> np.ndarray:
 def distinct(boxes: Float[np.ndarray, "N 4"], scores: Float[np.ndarray, " N"]) -> Iterator[int]:
     """The best box of each object, best first. Its pieces, and groups that hold it, are dropped."""
     order = np.argsort(-scores, kind="stable")
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(-1)
     while len(order):
         best, order = order[0], order[1:]
         yield best
-        overlap = iou(boxes[best], boxes[order])
-        shared = overlap * (areas[best] + areas[order]) / (1 + overlap)
-        is_nested = shared >= _INSIDE * np.minimum(areas[best], areas[order])
-        order = order[(overlap <= _SAME_IOU) & ~is_nested]
+        nested = np.maximum(inside(boxes[best], boxes[order]), inside(boxes[order], boxes[best]))
+        order = order[~is_same(boxes[best], boxes[order]) & (nested < _INSIDE)]
 
 
 def odds_of_count(chances: Sequence[float], count: int) -> float:

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,10 @@ class Runner:
     ) -> None:
         self.family = family
         self._devices = list(devices or jax.local_devices())
-        self._photos, self._slots = photos, slots
+        self._size = len(self._devices) * photos
+        # Turns requests into a batch. It holds no JAX object, so that workers can take it.
+        size = {"devices": len(self._devices), "photos": photos, "slots": slots}
+        self.pack: Any = functools.partial(loader.photo_batch, featurizer=family.featurizer, **size)
         mesh = jax.sharding.Mesh(np.array(self._devices), ("devices",))
         everywhere, split = jax.P(), jax.P("devices")
         self._everywhere = jax.NamedSharding(mesh, everywhere)
@@ -57,6 +60,12 @@ class Runner:
         self._encode = on_each_device(functools.partial(_encode, family.model), 1)
         self._answer = on_each_device(functools.partial(_answer, family.model), 3)
 
+    @classmethod
+    def for_evaluation(cls, family: Family) -> Self:
+        """With the shapes of `config.eval`."""
+        sizes = family.config.eval
+        return cls(family, sizes.photos_per_device, sizes.queries_per_device)
+
     def place(self, weights: Weights) -> Weights:
         """Copies weights to the devices, for `run`."""
         return jax.device_put(weights, self._everywhere)
@@ -65,8 +74,7 @@ class Runner:
         self, weights: Weights, requests: Sequence[loader.Request], workers: int = 0
     ) -> Iterator[Answers]:
         """Yields the answers in order, by batches. `family.prepare` must have seen the requests."""
-        size = len(self._devices) * self._photos
-        groups = [requests[start : start + size] for start in range(0, len(requests), size)]
+        groups = [requests[i : i + self._size] for i in range(0, len(requests), self._size)]
         if len(groups) <= 1:  # Nothing to load ahead.
             yield from (self.answer(weights, self.pack(group)) for group in groups)
             return
@@ -77,16 +85,6 @@ class Runner:
                 if len(pending) > 1:
                     yield _collect(*pending.popleft())
         yield _collect(*pending.pop())
-
-    @property
-    def pack(self) -> Any:
-        """Turns requests into a batch. It holds no JAX object, so that workers can take it."""
-        shape: dict[str, Any] = {
-            "devices": len(self._devices),
-            "photos": self._photos,
-            "slots": self._slots,
-        }
-        return functools.partial(loader.photo_batch, featurizer=self.family.featurizer, **shape)
 
     def answer(self, weights: Weights, batch: loader.PhotoBatch) -> Answers:
         """The answers to one batch."""

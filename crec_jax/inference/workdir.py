@@ -107,9 +107,14 @@ class Workdir:
                 f"A file of the workdir {self.path} is missing or damaged: {error}"
             ) from error
 
-    def read_model(self, config: ConfigDict, family: Family) -> "TrainedModel":
-        """The model with `read_best`'s weights."""
-        return TrainedModel.of(config, family, self.read_best())
+    def read_model(
+        self, config: ConfigDict, family: Family | None = None, best: Checkpoint | None = None
+    ) -> "TrainedModel":
+        """The model with `read_best`'s weights. What is at hand already is not read again."""
+        family = family or self.read_family(config)
+        step, weights, notes = best or self.read_best()
+        calibration = Calibration(**notes.get("calibration", {}))
+        return TrainedModel(config, family, weights, calibration, step)
 
     def read_best(self) -> Checkpoint:
         """The weights of `best/`, or else the averaged ones of the newest checkpoint."""
@@ -188,10 +193,4 @@ class TrainedModel:
         source = Workdir.named(workdir)
         config = source.read_run().config
         config.update_from_flattened_dict(dict(overrides or {}))
-        return source.read_model(config, source.read_family(config))
-
-    @classmethod
-    def of(cls, config: ConfigDict, family: Family, best: Checkpoint) -> Self:
-        """From a checkpoint that holds weights alone."""
-        calibration = Calibration(**best.notes.get("calibration", {}))
-        return cls(config, family, best.arrays, calibration, best.step)
+        return source.read_model(config)

@@ -17,7 +17,7 @@ from crec_jax.families.photos.chunks import chunks_of
 from crec_jax.generation import lexicon
 from crec_jax.photos.sightings import COLORS, NOUN_LISTS, Observer, Sighting, word_lists
 from crec_jax.photos.supplement import Pair, concepts_of
-from input_pipeline.boxes import Box, Size, area
+from input_pipeline.boxes import Box, Size, area, inside
 from input_pipeline.loader import MAX_BOXES
 from input_pipeline.records import AttributeType, Record, by_photo
 from input_pipeline.sources.instances import PhotoInstances
@@ -142,9 +142,7 @@ class _Writer:
                 self._observer.rank_actions(seen.like.photo, being.boxes[0]),
             )
             form, wearing = rng.randrange(2), rng.choice(["in", "with", "wearing"])
-            owned = [
-                x for x in seen.sighted if len(x.boxes) == 1 and _inside(x.boxes[0], box) > 0.8
-            ]
+            owned = [x for x in seen.sighted if len(x.boxes) == 1 and inside(x.boxes[0], box) > 0.8]
             owned = [x for x in owned if not _is_being(x.noun)]
             thing = rng.choice(owned) if owned and rng.random() < 0.6 else None
             slots = {
@@ -213,12 +211,12 @@ class _Writer:
             rides = (
                 _is_being(a.noun) and rise > 0.05 and other[1] < box[3] < other[3] + 0.05 * size[1]
             )
-            rests = _inside(box, other) > 0.7 and area(box) < 0.5 * area(other)
+            rests = inside(box, other) > 0.7 and area(box) < 0.5 * area(other)
             if is_aligned and (rides or rests):
                 return _ON, _UNDER
-        if is_aligned and rise > 0.2 and max(_inside(box, other), _inside(other, box)) < 0.2:
+        if is_aligned and rise > 0.2 and max(inside(box, other), inside(other, box)) < 0.2:
             return _ABOVE, _BELOW
-        is_nearer = box[3] - other[3] > 0.15 * size[1] and 0.1 < _inside(other, box) < 0.7
+        is_nearer = box[3] - other[3] > 0.15 * size[1] and 0.1 < inside(other, box) < 0.7
         if is_nearer and not is_part and b.noun.split()[-1] not in _SUPPORTS and _is_being(a.noun):
             return ("in front of",), ("behind",)
         return None
@@ -299,9 +297,3 @@ def _pair(
 def _is_being(noun: str) -> bool:
     is_object = noun in ("teddy bear", "hot dog", "stuffed animal")
     return lexicon.group_of(noun.split()[-1]) in ("person", "role", "animal") and not is_object
-
-
-def _inside(box: Box, other: Box) -> float:
-    """The share of a box that lies in another."""
-    sides = np.minimum(box[2:], other[2:]) - np.maximum(box[:2], other[:2])
-    return float(sides.clip(0).prod() / max(area(box), 1e-9))

@@ -13,7 +13,7 @@ from scipy import special
 from crec_jax.families.photos.chunks import prompt
 from crec_jax.families.photos.encoders import object_names
 from crec_jax.families.photos.family import PhotosFamily
-from input_pipeline.boxes import Box, area, from_corners, iou
+from input_pipeline.boxes import Box, from_corners, inside, iou
 from input_pipeline.records import Photo
 from input_pipeline.text import split_words
 
@@ -110,13 +110,10 @@ class Observer:
         self._features.add_texts("owlvit", list(map(prompt, owners)), True)
         arrays, frame = self._featurizer.view(photo, None)
         boxes, found = frame.to_photo(arrays["boxes"]), {}
-        areas = (boxes[:, 2:] - boxes[:, :2]).prod(-1)
         for name, owner in owners.items():
             text = self._features.embeddings["owlvit"][prompt(name)].astype(np.float32)
             chances = special.expit((arrays["owlvit"] @ text + arrays["shift"]) * arrays["scale"])
-            overlap = iou(boxes, owner)
-            is_inside = overlap * (areas + area(owner)) > 0.85 * (1 + overlap) * areas
-            chances *= is_inside & (overlap < _MOST_OF_OWNER)
+            chances *= (inside(boxes, owner) > 0.85) & (iou(boxes, owner) < _MOST_OF_OWNER)
             if chances.max() > _VOUCHED_FOR:
                 found[name] = from_corners(boxes[chances.argmax()].round(1))
         return found

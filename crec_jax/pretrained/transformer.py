@@ -172,3 +172,13 @@ def read_encoder(
         }
         for index in range(num_layers)
     }
+
+
+def in_batches(
+    function: Callable[[np.ndarray], Array], rows: np.ndarray, sizes: tuple[int, int]
+) -> np.ndarray:
+    """Embeds a few rows in batches of the first size, and many in batches of the second."""
+    size = sizes[len(rows) >= 2 * sizes[1]]
+    padded = np.pad(rows, ((0, -len(rows) % size), (0, 0)), mode="edge")
+    results = [function(batch) for batch in np.split(padded, len(padded) // size)]
+    return np.concatenate(results)[: len(rows)].astype(np.float16)

@@ -1,5 +1,6 @@
 """Frozen word vectors, from a GloVe text file, BERT's embedding table or OWL-ViT's text tower."""
 
+import functools
 from collections.abc import Collection
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import tokenizers
 from etils import epath
 
-from crec_jax.pretrained import hub, owlvit
+from crec_jax.pretrained import hub, owlvit, transformer
 from crec_jax.storage.cache import content_key, user_cache
 from input_pipeline.errors import InputError
 from input_pipeline.text import split_words
@@ -18,7 +19,6 @@ OWLVIT = "google/owlvit-base-patch32@cbc355fb364588351c5d51c7f74465e8e7ec6f72"
 # Beside the data's own words, so that the model understands words that users bring later.
 COMMON_WORDS = 20_000
 
-_WORDS_AT_ONCE = 128
 _PIECES = (1, 5)  # A word is padded or cut to one of these lengths, each of which is a compile.
 
 
@@ -118,14 +118,11 @@ def _embed_words(
     model: hub.HubModel, tokenizer: tokenizers.Tokenizer, words: list[str]
 ) -> np.ndarray:
     tower, variables = owlvit.load_text_tower(model)
-    embed = jax.jit(tower.apply)
+    embed = functools.partial(jax.jit(tower.apply), variables)
     lengths = np.array([_PIECES[len(tokenizer.encode(word)) > 1] for word in words])
     table = np.zeros((len(words), tower.shape.width), np.float32)
-    for length in _PIECES:
-        rows = np.flatnonzero(lengths == length)
-        for start in range(0, len(rows), _WORDS_AT_ONCE):
-            batch = np.resize(rows[start : start + _WORDS_AT_ONCE], _WORDS_AT_ONCE)
-            ids = owlvit.tokenize(tokenizer, [words[row] for row in batch], length + 2)
-            table[batch] = embed(variables, ids)
+    for length in np.unique(lengths):
+        ids = owlvit.tokenize(tokenizer, np.array(words)[lengths == length].tolist(), length + 2)
+        table[lengths == length] = transformer.in_batches(embed, ids, (8, 128))
     table -= table.mean(0)
     return table / table.std()

@@ -54,12 +54,8 @@ class Bootstrap:
         )
         return total / np.where(count > 0, count, np.nan)
 
-    def auroc(self, scores: ArrayLike, labels: ArrayLike, where: ArrayLike = True) -> Estimate:
-        """The chance that a row with a true label scores above one without; a tie counts half."""
-        return self.summary(self.aurocs(scores, labels, where), where)
-
     def aurocs(self, scores: ArrayLike, labels: ArrayLike, where: ArrayLike = True) -> Resampled:
-        """The AUROC in each resample."""
+        """The chance that a row with a true label scores above one without; a tie counts half."""
         picked = self._picked(where)
         levels, level = np.unique(np.asarray(scores)[picked], return_inverse=True)
         # Not scikit-learn's, which would sort again for each resample.

@@ -3,16 +3,21 @@
 import dataclasses
 import hashlib
 import os
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import platformdirs
 import safetensors
 import safetensors.numpy
+import tqdm
 from etils import epath
 
 from input_pipeline.errors import InputError
 from input_pipeline.featurizer import Arrays
 from input_pipeline.files import write_atomically
+from input_pipeline.records import Photo
+
+_PHOTOS_AT_ONCE = 8  # Encoded together, and kept in memory for further queries.
 
 
 def content_key(data: bytes) -> str:
@@ -62,3 +67,41 @@ def user_cache(kind: str, key: str) -> Cache:
     """The folder for one kind of feature, under CREC_CACHE or the user's cache folder."""
     root = os.environ.get("CREC_CACHE") or platformdirs.user_cache_dir("crec_jax")
     return Cache(epath.Path(root).expanduser() / f"{kind}-{key}")
+
+
+class PhotoStore:
+    """Photos' features, found by the photos' content. Data workers can take it."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._keys: dict[Photo, str] = {}
+        self._recent: dict[str, Arrays] = {}  # Those that weren't to be stored, the latest last.
+        self._passing: set[Photo] = set()  # Known only from the last call without `store`.
+
+    def __getitem__(self, photo: Photo) -> Arrays:
+        key = self._keys[photo]
+        return dict(self._recent.get(key) or self._cache.read(key))
+
+    def prepare(
+        self, photos: Sequence[Photo], encode: Callable[[list[Photo]], list[Arrays]], store: bool
+    ) -> None:
+        """Encodes those that are new. See `Family.prepare`."""
+        keys = {photo: content_key(photo.read()) for photo in dict.fromkeys(photos)}
+        new = {key: photo for photo, key in keys.items() if key not in self._cache}
+        if store:
+            left, self._passing = list(new), self._passing - keys.keys()
+            with tqdm.tqdm(None, "Encoding photos", len(new), unit="photo", disable=not new) as bar:
+                for start in range(0, len(left), _PHOTOS_AT_ONCE):
+                    batch = left[start : start + _PHOTOS_AT_ONCE]
+                    for key, arrays in zip(batch, encode([new[x] for x in batch]), strict=True):
+                        self._cache.write(key, arrays)
+                    bar.update(len(batch))
+        else:
+            for photo in self._passing:
+                del self._keys[photo]
+            self._passing = keys.keys() - self._keys.keys()
+            held = {key: self._recent.pop(key) for key in new if key in self._recent}
+            if left := [key for key in new if key not in held]:
+                held.update(zip(left, encode([new[key] for key in left]), strict=True))
+            self._recent = dict(list(self._recent.items())[1 - _PHOTOS_AT_ONCE :]) | held
+        self._keys.update(keys)

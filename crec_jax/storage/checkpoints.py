@@ -109,10 +109,10 @@ class Checkpoints:
                 logger.warning("Skipping the damaged checkpoint %s: %s", place, _summary(cause))
         return None
 
-    def set_aside_after(self, step: int) -> None:
+    def set_aside_after(self, whole: Checkpoint | None) -> None:
         """Keeps the steps that `newest` skipped, as STEP.damaged, out of the reach of `save`."""
         for later in self.steps() if jax.process_index() == 0 else []:
-            if later > step:
+            if later > (whole.step if whole else 0):
                 _copy(self._directory / str(later), self._directory / f"{later}.damaged")
                 (self._directory / str(later)).rmtree()
 
@@ -129,21 +129,6 @@ class Checkpoints:
         for path in list(self._directory.iterdir()) if self._directory.exists() else []:
             if _STEP_FOLDER.fullmatch(path.name) and path.name not in map(str, steps):
                 path.rmtree(missing_ok=True)
-
-
-class BestKeeper:
-    """`best/`, which is written after the checkpoint that it comes from."""
-
-    def __init__(self, directory: epath.Path) -> None:
-        self._saved = Checkpoints(directory, keep=1)
-        self.best = self._saved.newest()
-        self._saved.set_aside_after(self.best.step if self.best else 0)
-
-    def offer(self, checkpoint: Checkpoint) -> None:
-        """Saves the checkpoint's averaged weights if its notes rank it above all before it."""
-        if checkpoint.notes.get("rank", []) > (self.best.notes["rank"] if self.best else []):
-            self.best = checkpoint.averaged()
-            self._saved.save(self.best)
 
 
 def forget_listings(path: epath.Path) -> None:

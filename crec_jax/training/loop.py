@@ -15,7 +15,7 @@ from crec_jax.config import with_added_keys
 from crec_jax.errors import Preempted
 from crec_jax.evaluation.run import Results
 from crec_jax.inference.workdir import PathLike, Workdir
-from crec_jax.storage.checkpoints import BestKeeper, Checkpoint, Checkpoints
+from crec_jax.storage.checkpoints import Checkpoint
 from crec_jax.storage.claim import claim, in_use
 from crec_jax.training.logs import RunLog
 from crec_jax.training.plan import Plan, plan_run
@@ -46,18 +46,16 @@ def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
         batches = plan.task.batches(plan.run)
         state = replicate(_first_state(plan, batches))
     with _claimed(directory, found) as check_claim:  # Only now, with nothing left to refuse.
-        keeper = BestKeeper(directory.best)
-        checkpoints = Checkpoints(directory.checkpoints, config.train.keep_checkpoints)
-        checkpoints.set_aside_after(plan.start)
-        if plan.resumed:  # The run may have died between this checkpoint and its copy in best/.
-            keeper.offer(plan.resumed)
+        saver = Saver(directory, config.train.keep_checkpoints, plan.resumed, check_claim)
         if has_steps:
             _begin(plan, directory, state)
-            with Saver(checkpoints, keeper, check_claim) as saver:
+            try:
                 run_steps(plan, directory, state, batches, saver)
+            finally:
+                saver.wait()
         else:
             logger.info("%s has finished its %d steps.", directory.path, plan.total)
-        return plan.task.finish(directory, keeper.best)
+        return plan.task.finish(directory, saver.best)
 
 
 def run_steps(

@@ -2,30 +2,28 @@
 
 import concurrent.futures
 from collections.abc import Callable
-from typing import Self
 
-from crec_jax.storage.checkpoints import BestKeeper, Checkpoint, Checkpoints
+from crec_jax.inference.workdir import Workdir
+from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
 
 
 class Saver:
-    """One save at a time, in order. Leaving the context waits for the last, and raises for it."""
+    """One save at a time, in order. `best/` is written after the checkpoint that it comes from."""
 
     def __init__(
-        self, checkpoints: Checkpoints, keeper: BestKeeper, check_claim: Callable[[], None]
+        self, workdir: Workdir, keep: int, resumed: Checkpoint | None, check_claim: Callable
     ) -> None:
-        self._checkpoints, self._keeper, self._check_claim = checkpoints, keeper, check_claim
+        self._steps, self._best = Checkpoints(workdir.checkpoints, keep), Checkpoints(workdir.best)
+        self.best, self._check_claim = self._best.newest(), check_claim
+        self._best.set_aside_after(self.best)
+        self._steps.set_aside_after(resumed)
+        if resumed:  # The run may have died between this checkpoint and its copy in best/.
+            self._keep_if_best(resumed)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "save")
         self._pending: concurrent.futures.Future[None] | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        with self._thread:
-            self.wait()
-
     def start(self, checkpoint: Checkpoint) -> None:
-        """Begins to write the checkpoint, and then its copy in `best/` if it has earned one."""
+        """Begins to write the checkpoint."""
         self.wait()
         self._pending = self._thread.submit(self._save, checkpoint)
 
@@ -42,5 +40,10 @@ class Saver:
 
     def _save(self, checkpoint: Checkpoint) -> None:
         self._check_claim()
-        self._checkpoints.save(checkpoint)
-        self._keeper.offer(checkpoint)
+        self._steps.save(checkpoint)
+        self._keep_if_best(checkpoint)
+
+    def _keep_if_best(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.notes.get("rank", []) > (self.best.notes["rank"] if self.best else []):
+            self.best = checkpoint.averaged()
+            self._best.save(self.best)

@@ -16,14 +16,14 @@ from ml_collections import ConfigDict
 
 from crec_jax.data import read_dataset
 from crec_jax.diagnostics.edited import unedited
-from crec_jax.evaluation.run import Results, evaluate
+from crec_jax.evaluation.run import Results, collect, evaluate, gather_rows, read_batches
 from crec_jax.families.lookup import family_class
+from crec_jax.inference.reading import calibrate
 from crec_jax.inference.runner import Runner
-from crec_jax.inference.workdir import Run, TrainedModel, Workdir
+from crec_jax.inference.workdir import Run, Workdir
 from crec_jax.lvlm import adapter
 from crec_jax.lvlm.inputs import PairBatches, fingerprint, read_pairs
 from crec_jax.storage.checkpoints import Checkpoint
-from crec_jax.training.selection import judge
 from crec_jax.training.state import TrainState, initial_weights
 from crec_jax.training.step import TrainStep, make_adapter_step, make_train_step
 from crec_jax.weights import Weights, flatten, nest
@@ -61,8 +61,7 @@ class BoxTask:
         else:
             inherits = parent.read_family(parent.read_run().config) if parent else None
             self.family = family_class(config).create(config, data.train, inherits)
-        self.frozen, sizes = self.family.frozen, config.eval
-        self._runner = Runner(self.family, sizes.photos_per_device, sizes.queries_per_device)
+        self.frozen, self._runner = self.family.frozen, Runner.for_evaluation(self.family)
 
     def check_photos(self) -> Collection[str]:
         """Reads this host's share of the photos, and gives the training ones' names and digests."""
@@ -99,12 +98,27 @@ class BoxTask:
         return make_train_step(self.family, self._config)
 
     def judge(self, run: Run, state: TrainState) -> dict[str, Any]:
-        """A checkpoint's notes."""
-        return judge(run, self._runner, self.dataset.holdout, state)
+        """A checkpoint's notes. It ranks by Acc-Cf, or by Acc-Box until pairs are trained on.
+
+        The second stage always beats the first, whose untrained head could score 50 by rejecting
+        all. Ties, and runs without a holdout, go to the later step.
+        """
+        step, workers, holdout = int(state.step), run.config.data.workers, self.dataset.holdout
+        knows_pairs = bool(step > run.stage_steps[0] and run.config.train.counterfactuals)
+        calibration, scores = run.calibration, {}
+        if holdout:
+            batches = list(read_batches(self._runner, state.averaged_weights(), holdout, workers))
+            readings = gather_rows({row: x for batch in batches for row, x in batch.items()})
+            calibration = calibrate(readings, holdout, calibration, knows_pairs)
+            accuracies = collect(holdout, batches, calibration).accuracies
+            scores = accuracies.figures() if accuracies else {}
+        has_pairs = knows_pairs and any(row.is_counterfactual for row in holdout)
+        rank = [int(knows_pairs), scores.get("acc_cf" if has_pairs else "acc_box", 0.0), step]
+        return {"rank": rank, "calibration": calibration._asdict(), "holdout": scores}
 
     def finish(self, directory: Workdir, best: Checkpoint | None) -> Results:
         """Evaluates the best weights on every split but the training one."""
-        model = TrainedModel.of(self._config, self.family, best or directory.read_best())
+        model = directory.read_model(self._config, self.family, best)
         return evaluate(model, self.dataset.evaluation, directory.path, runner=self._runner)
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import io
 import random
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
+from input_pipeline import images
 from input_pipeline.boxes import Box, Size
 from input_pipeline.records import Photo
 
@@ -61,9 +61,7 @@ class Scene(Photo):
 
     def read(self) -> bytes:
         """The scene as a PNG file."""
-        file = io.BytesIO()
-        self.load().save(file, "PNG")
-        return file.getvalue()
+        return images.encode(self.load(), "PNG")
 
     def size(self) -> Size:
         """Every scene has the same size."""

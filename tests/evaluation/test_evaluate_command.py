@@ -10,7 +10,8 @@ from etils.epath import backend, gpath
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from crec_jax.evaluation.run import answer_split, default_runner
+from crec_jax.evaluation.run import answer_split
+from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import TrainedModel
 from crec_jax.main import main
 from crec_jax.predict import Predictor
@@ -172,7 +173,9 @@ def test_a_workdir_and_its_evaluation_compare_as_equal(tiny_workdir, tmp_path, c
 
 def test_shuffling_gives_every_row_another_photo(tiny_workdir, own_data):
     model, records = TrainedModel.load(tiny_workdir), read_annotations([own_data])
-    moved = answer_split(model, default_runner(model), records, shuffle=True).shuffled.records
+    moved = answer_split(
+        model, Runner.for_evaluation(model.family), records, shuffle=True
+    ).shuffled.records
     for row, other in zip(records, moved, strict=True):
         assert (other.query, other.is_counterfactual) == (row.query, row.is_counterfactual)
         assert other.photo != row.photo

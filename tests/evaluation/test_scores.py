@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import special
 
 from crec_jax.evaluation import summary
-from crec_jax.evaluation.baselines import baselines
 from crec_jax.evaluation.metrics import Answered
+from crec_jax.evaluation.report import baselines
 from crec_jax.evaluation.run import collect
 from crec_jax.inference.calibration import Calibration
 from crec_jax.inference.phrases import Phrase

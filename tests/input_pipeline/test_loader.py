@@ -57,7 +57,7 @@ def test_the_box_and_the_words_follow_scale_and_flip():
         batch = jax.tree.map(lambda x: x[0, 0], make(step))
         rows, columns = (batch.photo["image"][..., 0] > 127).nonzero()
         white = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
-        np.testing.assert_allclose(batch.box[0], white, atol=1)
+        np.testing.assert_allclose(batch.boxes[0, ..., 0, :], white, atol=1)
         side, *rest = (vocabulary.words[token - 1] for token in batch.query["tokens"][0, :5])
         photo_middle = (batch.photo["image"][..., 0] != 127).nonzero()[1].mean()
         assert side == ("left" if columns.mean() < photo_middle else "right")
@@ -108,8 +108,8 @@ def test_every_box_is_placed_as_it_would_be_alone(count):
         for boxes in [corners, *zip(corners[:8])]
     )
     assert several.boxes.shape == (1, 1, 1, 8, 4)
-    assert_same(several.box, alone[0].box)
-    assert_same(several.boxes[..., :count, :], np.stack([one.box for one in alone], -2))
+    firsts = [one.boxes[..., 0, :] for one in alone]
+    assert_same(several.boxes[..., :count, :], np.stack(firsts, -2))
     assert not several.boxes[..., count:, :].any()
 
 
@@ -121,8 +121,8 @@ def test_a_photo_is_not_mirrored_unless_all_its_words_can_be(doubtful):
     make, vocabulary = batches([record], loader.Layout(12), 1, 0, size=32)
     batch = make(0)
     assert (batch.query["tokens"] == vocabulary.encode([query], 8)["tokens"]).all()
-    assert (batch.box[..., 2] < 20).all()
-    assert len(np.unique(batch.box[..., 2])) > 2  # It is still scaled and moved.
+    assert (batch.boxes[..., 0, 2] < 20).all()
+    assert len(np.unique(batch.boxes[..., 0, 2])) > 2  # It is still scaled and moved.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

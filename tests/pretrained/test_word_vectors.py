@@ -49,7 +49,6 @@ def test_owlvit_gives_each_word_its_text_embedding(monkeypatch, tmp_path):
     torch = pytest.importorskip("torch")
     monkeypatch.setenv("CREC_CACHE", str(tmp_path))
     monkeypatch.setattr(word_vectors, "COMMON_WORDS", 2)
-    monkeypatch.setattr(word_vectors, "_WORDS_AT_ONCE", 2)
     vectors = word_vectors.read_word_vectors("owlvit", ["cat", "leftmost", "red"])
     assert list(vectors)[:3] == ["cat", "leftmost", "red"]
     assert len(vectors) == 5

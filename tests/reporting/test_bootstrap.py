@@ -39,7 +39,8 @@ def test_auroc_matches_scikit_learn_with_ties(rows):
     scores, labels, where = map(
         np.array, zip((1, True, True), (2, False, True), *rows, strict=True)
     )
-    estimate = Bootstrap([i // 2 for i in range(len(scores))]).auroc(scores, labels, where)
+    bootstrap = Bootstrap([i // 2 for i in range(len(scores))])
+    estimate = bootstrap.summary(bootstrap.aurocs(scores, labels, where), where)
     assert estimate.value == pytest.approx(roc_auc_score(labels[where], scores[where]))
 
 
@@ -53,5 +54,5 @@ def test_what_the_rows_cannot_say_is_none():
     bootstrap = Bootstrap("aab")
     assert bootstrap.mean([1, 0, 1], where=False) == Estimate(None, None, 0)
     assert bootstrap.mean([1, 0, 1], where=[True, True, False]) == Estimate(0.5, None, 2)
-    assert bootstrap.auroc([1, 2, 3], [True] * 3).value is None
+    assert bootstrap.summary(bootstrap.aurocs([1, 2, 3], [True] * 3)).value is None
     assert Bootstrap([]).mean([]) == Estimate(None, None, 0)

@@ -6,7 +6,9 @@ import pytest
 from etils import epath
 
 from crec_jax.errors import InputError
-from crec_jax.storage.checkpoints import BestKeeper, Checkpoint, Checkpoints
+from crec_jax.inference.workdir import Workdir
+from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
+from crec_jax.training.saver import Saver
 
 
 def checkpoint(step):
@@ -84,8 +86,14 @@ def test_a_failed_read_is_not_taken_for_damage(saved, tmp_path, monkeypatch, err
 
     monkeypatch.setattr(Checkpoints, "_restore", fail)
     with pytest.raises(InputError, match=r"Reading .*10 failed"):
-        BestKeeper(epath.Path(tmp_path))
+        resume_with_best(tmp_path, None)
     assert saved.steps() == [9, 10]
+
+
+def resume_with_best(folder, resumed):
+    workdir = Workdir(folder / "run")
+    workdir.best = epath.Path(folder)
+    Saver(workdir, 1, resumed, lambda: None)
 
 
 def test_a_damaged_best_is_kept_when_a_worse_one_takes_its_place(saved, tmp_path):
@@ -94,7 +102,7 @@ def test_a_damaged_best_is_kept_when_a_worse_one_takes_its_place(saved, tmp_path
     files = {x.relative_to(tmp_path / "10"): x for x in (tmp_path / "10").rglob("*") if x.is_file()}
     before = {name: file.read_bytes() for name, file in files.items()}
     worse = Checkpoint(10, {"frozen": {"x": np.ones(1)}}, {"rank": [50]})
-    BestKeeper(epath.Path(tmp_path)).offer(worse)
+    resume_with_best(tmp_path, worse)
     assert {name: (tmp_path / "10.damaged" / name).read_bytes() for name in before} == before
     assert saved.newest().notes == {"rank": [50]}
 

@@ -9,7 +9,8 @@ import pytest
 from etils import epath
 
 from crec_jax.data import read_records
-from crec_jax.evaluation.run import answer_split, default_runner, evaluate
+from crec_jax.evaluation.run import answer_split, evaluate
+from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import TrainedModel
 from crec_jax.storage.checkpoints import Checkpoints
 from crec_jax.training.loop import train_and_evaluate
@@ -103,7 +104,9 @@ def test_evaluate_counts_each_row_once_when_a_host_gets_none(cluster, tmp_path):
     assert json.loads((tmp_path / "results.json").read_text())["val"]["count"] == 4
 
     model = TrainedModel.load(workdir, {"scenes.val": 1})
-    alone = answer_split(model, default_runner(model), read_records(model.config, ["val"]), False)
+    alone = answer_split(
+        model, Runner.for_evaluation(model.family), read_records(model.config, ["val"]), False
+    )
     lines = map(json.loads, (tmp_path / "predictions.jsonl").read_text().splitlines())
     for line, result in zip(lines, alone.results, strict=True):
         assert line["query"] == result.query

@@ -77,12 +77,13 @@ def test_cached_or_not_each_cell_starts_from_the_detectors_own_box(tower, config
 
 def test_the_cache_goes_by_content_and_mirrors_without_moving_a_box(configure, tmp_path):
     family = family_of(configure("pretrained"))
-    photo, store = saved(tmp_path / "wide.png", PIXELS[:10]), family.detections
+    photo = saved(tmp_path / "wide.png", PIXELS[:10])
     family.prepare([photo], [], store=False)
     plain = family.featurizer.view(photo, None)
     assert not (tmp_path / "cache").exists()
     family.prepare([saved(tmp_path / "other.png", PIXELS)], [], store=False)
-    assert (len(store.held), photo in store.keys) == (1, False)
+    with pytest.raises(KeyError):
+        family.featurizer.view(photo, None)
 
     family.prepare([photo], [])
     later, copy = family_of(configure("pretrained")), saved(tmp_path / "copy.png", PIXELS[:10])

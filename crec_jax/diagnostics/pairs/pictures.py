@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 
 from crec_jax.diagnostics import edited
-from input_pipeline.boxes import Box, Size
+from input_pipeline.boxes import Box, Size, area
 from input_pipeline.records import Photo
 from input_pipeline.sources import scenes
 
@@ -64,8 +64,7 @@ class Picture:
 
     def share(self, thing: Entity) -> float:
         """How much of the photo the object's box takes."""
-        left, top, right, bottom = thing.box
-        return (right - left) * (bottom - top) / (self.size[0] * self.size[1])
+        return area(thing.box) / (self.size[0] * self.size[1])
 
     def mirrored(self) -> "Picture":
         """The mirror image."""

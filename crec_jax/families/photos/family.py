@@ -96,12 +96,11 @@ class PhotosFamily:
         features, data = self.features, self.config.data
         rows = {word: row for row, word in enumerate(self.tuned, 1)}
         return CachedFeaturizer(
-            features.cache,
+            features.photos,
             data.max_words,
             data.flip,
             features.image_encoders.num_detections,
             rows if self.gives_several else None,
-            features.photos,
             features.embeddings["owlvit"],
             features.embeddings["siglip"],
         )
@@ -122,7 +121,7 @@ class PhotosFamily:
     ) -> None:
         """Runs the encoders on the photos, words and chunks that they haven't seen."""
         features, is_known = self.features, self.featurizer.is_known
-        (features.store_photos if store else features.hold_photos)(list(dict.fromkeys(photos)))
+        features.add_photos(photos, store)
         read = {query[: self.config.data.max_words] for query in queries}
         if store:  # As training will have them.
             read |= {query[: self.training_featurizer.max_words] for query in read}

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-import tqdm
 from ml_collections import ConfigDict
 
 from crec_jax import devices
@@ -14,15 +13,12 @@ from crec_jax.families.photos import texts
 from crec_jax.families.photos.encoders import ImageEncoders, object_names
 from crec_jax.families.photos.scene import ENCODERS
 from crec_jax.pretrained.hub import HubModel
-from crec_jax.storage.cache import content_key, user_cache
+from crec_jax.storage.cache import PhotoStore, user_cache
 from input_pipeline.featurizer import Arrays
 from input_pipeline.records import Photo
 
 # Raise it whenever the same weights would give other features, so that caches are left behind.
 FEATURES_VERSION = 1
-
-_PHOTOS_AT_ONCE = 8
-_RECENT_PHOTOS = 8  # Kept in memory, at 2 MB each, for further queries.
 
 
 class Features:
@@ -40,11 +36,10 @@ class Features:
         models = _digest(FEATURES_VERSION, detector.revision, embedder.revision)
         self.text_key = _digest(models, is_open)
         described = "all" if is_open else config.num_candidates
-        self.cache = user_cache("photos", _digest(models, config.image_side, described))
-        self.photos: dict[Photo, str | Arrays] = {}  # A cache key, or the features themselves.
+        self.photos = PhotoStore(
+            user_cache("photos", _digest(models, config.image_side, described))
+        )
         self.embeddings: dict[str, texts.Embeddings] = {name: {} for name in ENCODERS}
-        self._held: list[Photo] = []
-        self._recent: dict[str, Arrays] = {}
 
     def add_texts(self, encoder: str, wanted: Collection[str], store: bool) -> None:
         """Makes sure that `embeddings[encoder]` has these."""
@@ -52,43 +47,18 @@ class Features:
         embed = functools.partial(self.text_encoders.embed, encoder)
         texts.fill(self.embeddings[encoder], wanted, embed, cache)
 
-    def store_photos(self, photos: Sequence[Photo]) -> None:
-        """Encodes those that the cache lacks, into it."""
-        keys = {photo: content_key(photo.read()) for photo in photos}
-        missing = list({key: x for x, key in keys.items() if key not in self.cache}.values())
-        with tqdm.tqdm(
-            desc="Encoding photos", total=len(missing), unit="photo", disable=not missing
-        ) as bar:
-            for start in range(0, len(missing), _PHOTOS_AT_ONCE):
-                batch = missing[start : start + _PHOTOS_AT_ONCE]
-                for photo, arrays in zip(batch, self._encode(batch, True), strict=True):
-                    self.cache.write(keys[photo], arrays)
-                bar.update(len(batch))
-        self.photos.update(keys)
+    def add_photos(self, photos: Sequence[Photo], store: bool) -> None:
+        """Makes sure that `photos` has these."""
 
-    def hold_photos(self, photos: Sequence[Photo]) -> None:
-        """Encodes photos into memory, in place of those of the last call."""
-        for photo in self._held:
-            self.photos.pop(photo, None)
-        keys = {photo: content_key(photo.read()) for photo in photos}
-        recent = self._recent
-        missing = {k: x for x, k in keys.items() if k not in recent and k not in self.cache}
-        recent.update(zip(missing, self._encode(list(missing.values()), False), strict=True))
-        for photo, key in keys.items():
-            self.photos[photo] = recent.get(key, key)
-            if key in recent:
-                recent[key] = recent.pop(key)
-        self._held, self._recent = list(keys), dict(list(recent.items())[-_RECENT_PHOTOS:])
+        def encode(new: list[Photo]) -> list[Arrays]:
+            return self.image_encoders.encode([photo.load() for photo in new], self.names(store))
+
+        self.photos.prepare(photos, encode, store)
 
     def names(self, store: bool) -> np.ndarray:
         """OWL-ViT's embeddings of `object_names`."""
         self.add_texts("owlvit", object_names(), store)
         return np.array([self.embeddings["owlvit"][name] for name in object_names()], np.float32)
-
-    def _encode(self, photos: Sequence[Photo], store: bool) -> list[Arrays]:
-        if not photos:
-            return []
-        return self.image_encoders.encode([photo.load() for photo in photos], self.names(store))
 
 
 def _digest(*parts: object) -> str:

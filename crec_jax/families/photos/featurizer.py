@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from crec_jax.families.photos.chunks import chunks_of
-from crec_jax.storage.cache import Cache
+from crec_jax.storage.cache import PhotoStore
 from input_pipeline.boxes import Frame
 from input_pipeline.featurizer import Arrays, View
 from input_pipeline.records import Photo
@@ -22,20 +22,18 @@ _PADDING = {"objectness": -30}  # Otherwise 0. A scale of 0 marks these rows.
 class CachedFeaturizer:
     """Reads what `PhotosFamily.prepare` has computed."""
 
-    cache: Cache
+    photos: PhotoStore
     max_words: int
     flip: bool
     num_detections: int
     tuned: dict[str, int] | None  # Each noun's row in `Tuning`; None for a head without chunks.
-    photos: dict[Photo, str | Arrays] = dataclasses.field(default_factory=dict)  # Or a cache key.
     owlvit: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Words and chunks.
     siglip: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     is_known: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     def view(self, photo: Photo, rng: np.random.Generator | None, may_mirror: bool = True) -> View:
         """Mirroring moves the boxes alone: what lies in them looks much the same either way."""
-        stored = self.photos[photo]
-        arrays = self.cache.read(stored) if isinstance(stored, str) else dict(stored)
+        arrays = self.photos[photo]
         width, height = arrays.pop("size").tolist()
         mirrored = bool(self.flip and rng is not None and rng.random() < 0.5 and may_mirror)
         if mirrored:

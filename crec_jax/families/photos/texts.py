@@ -13,6 +13,7 @@ from jaxtyping import Array, DTypeLike
 
 from crec_jax.pretrained import owlvit, siglip
 from crec_jax.pretrained.hub import HubModel
+from crec_jax.pretrained.transformer import in_batches
 from crec_jax.storage.cache import Cache, content_key
 from input_pipeline.featurizer import Arrays
 
@@ -70,7 +71,7 @@ class TextEncoders:
         found: Embeddings = {}
         for size, group in _grouped(texts, length):
             ids = owlvit.tokenize(tokenizer, group, size)
-            found.update(zip(group, _in_batches(self._owlvit, ids, _OWLVIT_BATCHES), strict=True))
+            found.update(zip(group, in_batches(self._owlvit, ids, _OWLVIT_BATCHES), strict=True))
         return found
 
     def _with_siglip(self, texts: Sequence[str]) -> Embeddings:
@@ -83,7 +84,7 @@ class TextEncoders:
         ):
             length, apply = self._siglip
             ids = np.array([(pieces[text][:size] + [end] * length)[:length] for text in group])
-            rows = _in_batches(functools.partial(apply, size), ids, _SIGLIP_BATCHES)
+            rows = in_batches(functools.partial(apply, size), ids, _SIGLIP_BATCHES)
             found |= dict(zip(group, rows, strict=True))
         return found
 
@@ -149,12 +150,3 @@ def _dictionary() -> spellchecker.SpellChecker:
 
 def _grouped(texts: Sequence[str], key: Callable[[str], int]) -> list[tuple[int, list[str]]]:
     return [(size, list(group)) for size, group in itertools.groupby(sorted(texts, key=key), key)]
-
-
-def _in_batches(
-    function: Callable[[np.ndarray], Array], rows: np.ndarray, sizes: tuple[int, int]
-) -> np.ndarray:
-    size = sizes[len(rows) >= 2 * sizes[1]]
-    padded = np.pad(rows, ((0, -len(rows) % size), (0, 0)), mode="edge")
-    results = [function(batch) for batch in np.split(padded, len(padded) // size)]
-    return np.concatenate(results)[: len(rows)].astype(np.float16)
