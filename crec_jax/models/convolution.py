@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from crec_jax import devices
@@ -10,6 +11,9 @@ Maps = Float[Array, "*B H W C"]
 Kernel = Float[Array, "k k C D"]
 
 _WIDE = 128  # Channels. On narrower maps, a rewrite costs more compile time than it saves.
+_TILE = 4
+_FEWEST_TILES = 32  # Below this, transforming the kernel takes longer than Winograd's way saves.
+_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # And infinity. These round less than whole numbers do.
 
 
 def convolve(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
@@ -34,25 +38,39 @@ def _native(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
 
 @jax.custom_vjp
 def _convolve_3x3(x: Maps, kernel: Kernel) -> Maps:
-    return _native(x, kernel)
+    is_worth_it = x.dtype == jnp.float32 and x[..., 0].size >= _FEWEST_TILES * _TILE**2
+    return (_winograd if is_worth_it else _native)(x, kernel)
 
 
 def _forward(x: Maps, kernel: Kernel) -> tuple[Maps, tuple[Maps, Kernel]]:
-    return _native(x, kernel), (x, kernel)
+    return _convolve_3x3(x, kernel), (x, kernel)
 
 
 def _backward(saved: tuple[Maps, Kernel], grad: Maps) -> tuple[Maps, Kernel]:
-    """XLA's CPU kernel gradient is several times slower than these nine matrix products."""
+    """XLA's CPU kernel gradient is several times slower."""
     x, kernel = saved
-    _, height, width, channels = x.shape
-    padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
-    columns = jax.lax.optimization_barrier(grad.reshape(-1, grad.shape[-1]).T)
-    taps = [
-        (columns @ padded[:, i : i + height, j : j + width].reshape(-1, channels)).T
-        for i in range(3)
-        for j in range(3)
-    ]
-    return _native(grad, kernel[::-1, ::-1].swapaxes(2, 3)), jnp.stack(taps).reshape(kernel.shape)
+    (of_kernel,) = jax.vjp(lambda k: _winograd(x, k), kernel)[1](grad.astype(jnp.float32))
+    return _convolve_3x3(grad, kernel[::-1, ::-1].swapaxes(2, 3)), of_kernel
+
+
+def _winograd(x: Maps, kernel: Kernel) -> Maps:
+    """Each tile of 4 x 4 outputs from 36 products in place of 144 (Lavin and Gray 2016)."""
+    (count, height, width, channels), side = x.shape, _TILE + 2
+    rows, columns = -(-height // _TILE), -(-width // _TILE)
+    x = jnp.pad(x, [(0, 0), (1, side - 1), (1, side - 1), (0, 0)])
+    shifted = [x[:, i::_TILE, j::_TILE][:, :rows, :columns] for i, j in np.ndindex(side, side)]
+    tiles = np.linalg.inv(_evaluation(side)).T.astype("f") @ jnp.stack(shifted).reshape(side**2, -1)
+    taps = _evaluation(3).astype("f") @ kernel.reshape(9, -1)
+    y = tiles.reshape(side**2, -1, channels) @ taps.reshape(side**2, channels, -1)
+    y = _evaluation(_TILE).T.astype("f") @ y.reshape(side**2, -1)
+    y = y.reshape(_TILE, _TILE, count, rows, columns, -1).transpose(2, 3, 0, 4, 1, 5)
+    return y.reshape(count, _TILE * rows, _TILE * columns, -1)[:, :height, :width]
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    """From a square of a polynomial's coefficients to its values at the points."""
+    line = np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+    return np.kron(line, line)
 
 
 _convolve_3x3.defvjp(_forward, _backward)

@@ -52,12 +52,15 @@ def on_two_devices(module, variables, train, *inputs):
 
 
 @pytest.mark.parametrize(
-    ("size", "stride", "padding", "channels"),
-    [(1, 1, 0, 5), (3, 1, 1, 128), (3, 1, 1, 5), (3, 2, 1, 5), (6, 2, 2, 3)],
+    ("size", "stride", "padding", "channels", "height"),
+    [
+        *[(1, 1, 0, 5, 4), (3, 1, 1, 5, 4), (3, 2, 1, 5, 4), (6, 2, 2, 3, 4)],
+        *[(3, 1, 1, 128, height) for height in (1, 4, 45, 48)],  # The tall ones go Winograd's way.
+    ],
 )
-def test_convolutions_and_their_gradients(size, stride, padding, channels):
-    x, kernel = normal(2, 4, 6, channels), normal(size, size, channels, 7)
-    upstream = normal(2, 4 // stride, 6 // stride, 7)
+def test_convolutions_and_their_gradients(size, stride, padding, channels, height):
+    x, kernel = normal(2, height, 6, channels), normal(size, size, channels, 7) / size
+    upstream = normal(2, height // stride, 6 // stride, 7)
 
     @jax.jit
     def run(x, kernel):
@@ -73,7 +76,7 @@ def test_convolutions_and_their_gradients(size, stride, padding, channels):
     y, x_grad, kernel_grad = run(x, kernel)
     close(y, their_y)
     close(x_grad, their_x.grad)
-    np.testing.assert_allclose(kernel_grad, their_kernel.grad, rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(kernel_grad, their_kernel.grad, rtol=1e-3, atol=1e-4 * height)
 
 
 @pytest.mark.parametrize("train", [False, True])
