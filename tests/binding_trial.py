@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import pathlib
 import random
 import sys
@@ -16,6 +17,7 @@ import sys
 import grain
 import jax
 import numpy as np
+import optax
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import adjusted_rand_score
@@ -29,9 +31,10 @@ from crec_jax.diagnostics.pairs.sources.annotated import make_scenes
 from crec_jax.diagnostics.subjects import Blank
 from crec_jax.diagnostics.suite import FACTORS, Pair, Side, write_suite
 from crec_jax.families.crec import CRecFamily
+from crec_jax.inference.workdir import Workdir
 from crec_jax.lvlm import adapter
 from crec_jax.lvlm.inputs import PairBatches, some_layers
-from crec_jax.models.binding import slot_maps
+from crec_jax.models.binding import Binding, Design, slot_maps
 from crec_jax.models.outputs import counterfactual_logit
 from crec_jax.pretrained import llama
 from crec_jax.reporting.bootstrap import Bootstrap
@@ -155,13 +158,19 @@ def foreground_ari(maps, scenes):
 def slot_figures(maps, scenes):
     """The control scores another scene's maps, and so shows what places alone give."""
     maps = np.asarray(maps)
-    others, flat = np.roll(maps, 1, 0), maps.reshape(len(maps), -1)
-    flat = flat / np.linalg.norm(flat, axis=-1, keepdims=True)
     return {
         "ari": foreground_ari(maps, scenes),
-        "ari_of_another_scene": foreground_ari(others, scenes),
-        "cosine_to_another_scene": float((flat * np.roll(flat, 1, 0)).sum(-1).mean()),
+        "ari_of_another_scene": foreground_ari(np.roll(maps, 1, 0), scenes),
     }
+
+
+def slot_cosine(config, workdir, visual):
+    """Between each slot's vector and the same slot's in another scene."""
+    module, weights = Binding(Design.of(config.binding)), Workdir(workdir).read_best().arrays
+    inputs = visual[:, :1], visual.reshape(len(visual), *[math.isqrt(visual.shape[1])] * 2, -1)
+    _, noted = module.apply(nest(weights), *inputs, capture_intermediates=True)
+    [slots] = noted["intermediates"]["slot_norm"]["__call__"]
+    return float(optax.cosine_similarity(slots, np.roll(slots, 1, 0)).mean())
 
 
 class CRecTrial:
@@ -272,9 +281,10 @@ class SmolVlmTrial:
     """The `lvlm` preset. An answer is right when its likeliest first token is, as in `diagnose`."""
 
     seeds = 1
-    settings = ("dtype=bfloat16", "lvlm.layer=24", "train.num_steps=250")
 
     def __init__(self, output):
+        dtype = "bfloat16" if devices.has_bfloat16() else "float32"
+        self.settings = (f"dtype={dtype}", "lvlm.layer=24", "train.num_steps=250")
         self.train_pairs, self.pairs = split_pairs(100, 36, 200, 50)
         self.output, self.scenes = output, list(dict.fromkeys(pair.photo for pair in self.pairs))
         write_suite(output / "train.jsonl", self.train_pairs)
@@ -297,6 +307,7 @@ class SmolVlmTrial:
         if module and module.slots:
             visual = np.stack([self.lvlm.visual_tokens(scene.load()) for scene in self.scenes])
             result = slot_figures(module.slots(visual), self.scenes)
+            result["cosine_to_another_scene"] = slot_cosine(config, workdir, visual)
         for name, batches in zip(("right", "blind"), self.batches, strict=True):
             result[name] = []
             for pair, place in zip(self.pairs, self.places.tolist(), strict=True):
@@ -337,7 +348,7 @@ def table(pairs, output):
             ", ".join(f"{100 * np.mean(run['right'], where=unseen):.1f}" for run in seeds),
             *(f"{right[groups == name].mean():.1f}" for name in (*GROUPS, "seen")),
             f"{100 * mean(arm, 'blind')[unseen].mean():.1f}",
-            *(f"{mean(arm, name):.2f}" for name in slots),
+            *(f"{mean(arm, name):.3f}" for name in slots),
         ]
         rows.append([arm, *cells])
     header = ["Arm", "Unseen", "Over plain", "Seeds", *GROUPS, "seen", "Blind"]
