@@ -93,9 +93,11 @@ def letterbox(
     factor = scale * side / max(image.size)
     width, height = (max(1, round(length * factor)) for length in image.size)
     left, top = round((side - width) * position[0]), round((side - height) * position[1])
-    pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    if mirrored:  # NumPy would copy a byte at a time.
+        resized = ImageOps.mirror(resized)
     canvas = np.full((side, side, 3), GREY, np.uint8)
-    canvas[top : top + height, left : left + width] = pixels[:, ::-1] if mirrored else pixels
+    canvas[top : top + height, left : left + width] = np.asarray(resized)
     return canvas, Frame(image.size, (left, top, left + width, top + height), mirrored)
 
 

@@ -79,14 +79,13 @@ class TrainingBatches:
         share = layout.photos // layout.hosts
         first = step * layout.photos + layout.host * share
         indices = range(first, first + share)
-        photos = [self._stage.photos[self._order[index][0]][0] for index in indices]
-        photos = _fetched(photos, self._featurizer)
+        chunks = [self._order[index] for index in indices]
+        photos = _fetched([self._stage.photos[photo][0] for photo, _ in chunks], self._featurizer)
         with _DECODING:
-            return _stack(list(map(self._example, indices, photos)), layout.devices)
+            return _stack(list(map(self._example, indices, chunks, photos)), layout.devices)
 
-    def _example(self, index: int, fetched: Photo) -> Batch:
-        stage, encode = self._stage, self._featurizer.encode
-        photo, chunk = self._order[index]
+    def _example(self, index: int, place: tuple[int, int], fetched: Photo) -> Batch:
+        stage, encode, (photo, chunk) = self._stage, self._featurizer.encode, place
         rows = stage.rows(
             photo, chunk, np.random.default_rng([self._seed, index // self._epoch_length, photo, 1])
         )

@@ -1,26 +1,40 @@
-"""The input pipeline on its own: decoding, augmentation, letterbox and batching."""
+"""The input pipeline on its own: a simulated bucket, decoding, augmentation and batching."""
 
 import collections
+import dataclasses
 import itertools
 import os
+import time
 from typing import Any
 
 import psutil
 from ml_collections import ConfigDict
 
+from crec_jax.benchmark import samples
 from crec_jax.benchmark.timing import Spread, seconds_of
 from crec_jax.benchmark.workloads import random_family, training_batches
 from input_pipeline import loader
+from input_pipeline.records import MemoryPhoto
 
 _PHOTOS_PER_BATCH = 8
 _STEPS_PER_WORKER = 12  # In a round. More than a worker buffers, so that no round starts ahead.
 _ROUNDS = 10
+_REQUEST_SECONDS = 0.05
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _DistantPhoto(MemoryPhoto):
+    def read(self) -> bytes:
+        time.sleep(_REQUEST_SECONDS)
+        return self.content
 
 
 def measure_pipeline(config: ConfigDict) -> list[dict[str, Any]]:
     """Photos a second with 1, 2, 4, ... worker processes, and memory over ten times the steps."""
     layout, cores = loader.Layout(_PHOTOS_PER_BATCH), os.cpu_count() or 1
-    batches = training_batches(random_family(config), layout, 8)
+    queries = config.train.queries_per_photo
+    records = samples.random_records(1024, -(-queries // 2), config.data.max_words, _DistantPhoto)
+    batches = training_batches(random_family(config), layout, queries, records)
     return [_with_workers(batches, workers) for workers in (1, 2, 4, 8, 16) if workers <= cores]
 
 

@@ -12,13 +12,15 @@ _SIZE = (640, 480)
 _DISTINCT_FILES = 8
 
 
-def random_records(photos: int, pairs_per_photo: int, words: int) -> list[Record]:
+def random_records(
+    photos: int, pairs_per_photo: int, words: int, kind: type[MemoryPhoto] = MemoryPhoto
+) -> list[Record]:
     """Pairs of `words` random words each, on JPEG files of COCO's usual size."""
     rng = np.random.default_rng(0)
     files = [_random_jpeg(rng) for _ in range(_DISTINCT_FILES)]
     records = []
     for key in range(photos):
-        photo = MemoryPhoto(key, f"photo {key}", files[key % len(files)])
+        photo = kind(key, f"photo {key}", files[key % len(files)])
         for _ in range(pairs_per_photo):
             other, *true = (WORDS[index] for index in rng.choice(len(WORDS), words + 1, False))
             query: Words = tuple(true)
