@@ -98,7 +98,7 @@ class PhotoStore:
                     bar.update(len(batch))
         else:
             for photo in self._passing:
-                del self._keys[photo]
+                self._keys.pop(photo, None)
             self._passing = keys.keys() - self._keys.keys()
             held = {key: self._recent.pop(key) for key in new if key in self._recent}
             if left := [key for key in new if key not in held]:

@@ -138,3 +138,12 @@ def test_only_known_words_are_judged(photos):
     assert arrays["is_word"][0, :4].tolist() == [True, True, True, False]
     assert arrays["word_mask"][0, :4].tolist() == [True, True, False, False]
     assert len(repr(featurizer)) < 200  # grain asks for it whenever a stream starts.
+
+
+def test_a_photo_that_fails_spoils_no_later_prediction(photos, tmp_path):
+    family = prepared(photos[:1], store=False)
+    (broken := tmp_path / "broken.png").write_bytes(b"no photo")
+    with pytest.raises(InputError, match="not an image"):
+        family.prepare([FilePhoto(str(broken), None, str(broken))], [], store=False)
+    family.prepare(photos[1:], [], store=False)
+    assert family.featurizer.view(photos[1], None).frame.photo_size == (9, 4)
