@@ -140,9 +140,18 @@ class Encoder(nn.Module):
     def __call__(
         self, x: Float[Array, "B T C"], mask: Shaped[Array, "#B #T T"] | None = None
     ) -> Float[Array, "B T C"]:
-        for index in range(self.shape.num_layers):
-            x = Block(self.shape, name=f"block{index}")(x, mask)
+        for name in (f"block{index}" for index in range(self.shape.num_layers)):
+            if self.is_initializing():
+                x = Block(self.shape, name=name)(x, mask)
+            else:
+                x = _apply_block(self.shape, self.get_variable("params", name), x, mask)
         return x
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply_block(shape: Shape, params: Params, x: Array, mask: Array | None) -> Any:
+    """Traced once for a whole stack, which saves a one-off command seconds."""
+    return Block(shape, parent=None).apply({"params": params}, x, mask)
 
 
 def cut_patches(pixels: Float[Array, "B H W 3"], side: int) -> Float[Array, "B T C"]:
