@@ -1,6 +1,7 @@
 """The command line: `python -m crec_jax.main [COMMAND] [FLAGS]`."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -185,10 +186,12 @@ def _exit(status: int) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    gc.freeze()  # Spares a last search through all of JAX's objects.
     sys.exit(status)
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # At Python's own 700, searching for garbage slows every import.
     sys.unraisablehook = _report_unraisable
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A background job has none.
         signal.signal(signal.SIGINT, _interrupt)

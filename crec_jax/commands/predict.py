@@ -10,9 +10,9 @@ import tempfile
 
 from etils import epath
 
-from crec_jax import devices, drawing
+from crec_jax import devices
 from crec_jax.commands import flags, model_flags
-from crec_jax.labelling import answer_file, asking, exports, questions
+from crec_jax.labelling import answer_file, asking, questions
 from crec_jax.predict import Predictor, check_options, check_queries
 from input_pipeline.errors import InputError, some_of
 from input_pipeline.files import is_remote
@@ -21,11 +21,7 @@ from input_pipeline.sources.photos import FilePhoto
 
 logger = logging.getLogger(__name__)
 
-_EXPORTS = {
-    "coco": exports.write_coco,
-    "label_studio": exports.write_label_studio,
-    "pictures": exports.write_pictures,
-}
+_EXPORTS = ("coco", "label_studio", "pictures")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,6 +91,8 @@ def _ask_one(args: argparse.Namespace) -> None:
             raise InputError(f"--{flag} is for many photos; give --images or --annotations.")
     image = load_image(epath.Path(args.image[0]).expanduser())
     if args.output:
+        from crec_jax import drawing  # Its fonts come with matplotlib, which is slow to import.
+
         drawing.picture_format(args.output)
     predictor = Predictor(model_flags.load(args))
     results = predictor.predict(image, args.query, args.threshold, args.top_k)
@@ -105,6 +103,8 @@ def _ask_one(args: argparse.Namespace) -> None:
 
 
 def _ask_many(args: argparse.Namespace) -> None:
+    from crec_jax.labelling import exports
+
     if args.output and (is_remote(args.output) or not args.output.lower().endswith(".jsonl")):
         raise InputError(
             f"--output is {args.output}; for many photos it is a local .jsonl file, which grows "
@@ -126,9 +126,9 @@ def _ask_many(args: argparse.Namespace) -> None:
         with answer_file.open_answers(path, answer_file.settings_hash(model, **options)) as answers:
             failed = set(asking.ask(predict, asked, answers, echo=not args.output))
             answered = [question for question in asked if question.image not in failed]
-            for flag, write in _EXPORTS.items():
+            for flag in _EXPORTS:
                 if (target := getattr(args, flag)) and answered:
-                    write(target, answered, answers)
+                    getattr(exports, f"write_{flag}")(target, answered, answers)
     if failed:
         raise InputError(f"{len(failed)} of {len(asked)} photos failed: {some_of(sorted(failed))}.")
     logger.info("Photos answered: %d.", len(asked))

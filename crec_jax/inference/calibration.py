@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy import optimize, special
+from scipy import special
 
 # A query without one known word gets a logit below this, and one that wasn't understood above.
 _NO_LOGIT = 1e6
@@ -62,6 +62,8 @@ class Calibration(NamedTuple):
 
 def _fit(inputs: list[np.ndarray], labels: np.ndarray, weights: np.ndarray | float) -> list[float]:
     """A logistic regression's slopes, the first of them positive, and then its intercept."""
+    from scipy import optimize  # Importing it would be a tenth of a `predict` command.
+
     table = np.stack([*inputs, np.ones(len(labels))], -1).astype(np.float64)
     counts = np.where(labels, labels.sum(), (~labels).sum())
     # Platt's soft targets keep the fit finite when the rows separate perfectly.
