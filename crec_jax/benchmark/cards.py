@@ -47,8 +47,11 @@ def absent_devices(name: str, count: int) -> list[Any]:
         ) from error
 
 
-def compiled_figures(program: jax.stages.Compiled, name: str) -> dict[str, Any]:
+def compiled_figures(lowered: jax.stages.Lowered, name: str) -> dict[str, Any]:
     """One device's memory, and the operations of the program. A loop's body counts once."""
+    # On a card, XLA tries cuBLAS and many Triton tilings for each product. Without one it guesses
+    # a tiling, and stops if that doesn't fit.
+    program = lowered.compile({"xla_gpu_enable_triton_gemm": False})
     memory: Any = program.memory_analysis()
     total = (
         memory.argument_size_in_bytes

@@ -108,6 +108,6 @@ def _figures(program: Program, absent: list[Any], platform: str, card: str | Non
     if card:
         logger.info("Compiling it for the %s.", card)
         start = time.perf_counter()
-        figures["compiled"] = cards.compiled_figures(lowered.compile(), card)
+        figures["compiled"] = cards.compiled_figures(lowered, card)
         figures["compile_seconds"] = time.perf_counter() - start
     return figures

@@ -94,8 +94,10 @@ def test_the_steps_compile_for_cards(tmp_path):
     flags = ["--config=configs/crec.py", *tiny.FLAGS, "--devices=2"]
     runs = {card: [*flags, f"--card={card}"] for card in ("T4", "A100", "H100")}
     runs["huge"] = [*runs["T4"], "--config.data.image_size=4096", "--config.train.batch_size=128"]
+    runs["paper"] = ["--config=configs/crec.py:refcoco", "--devices=2", "--card=A100"]
     reports = reports_of(tmp_path, runs)
-    assert [reports[card]["dtype"] for card in runs] == ["float32", *["bfloat16"] * 2, "float32"]
+    dtypes = [reports[card]["dtype"] for card in runs]
+    assert dtypes == ["float32", "bfloat16", "bfloat16", "float32", "bfloat16"]
     for card, report in reports.items():
         train = report["programs"]["train"]
         compiled, collectives = train["compiled"], train["collectives"]
