@@ -55,7 +55,7 @@ def defaults() -> ConfigDict:
     scenes.train = 6000  # With 0, --annotations is required.
     scenes.val = 500
     scenes.pairs = 8  # On each scene.
-    scenes.anchor_share = 0.0  # Of the training pairs, kept for edits of a relation's object.
+    scenes.anchor_share = 0.2  # Of the training pairs, kept for edits of a relation's object.
     scenes.seed = 0
 
     config.model = model = ConfigDict()
@@ -79,7 +79,7 @@ def defaults() -> ConfigDict:
     model.alpha_box = 1.0
     model.alpha_counterfactual = 0.25
     model.counterfactual_hidden = 64
-    model.word_evidence = False  # Not in the paper: each word is also sought in the whole photo.
+    model.word_evidence = True  # Not in the paper: each word is also sought in the whole photo.
     model.word_head = False  # Not in the paper: names the wrong word, and changes nothing else.
 
     config.loss = loss = ConfigDict()

@@ -50,6 +50,8 @@ from input_pipeline.sources.scenes import SIDE, Scene
 from input_pipeline.stages import plan_stages
 from input_pipeline.text import split_words
 
+# Word evidence is left out, since it too lets each word look at the photo.
+BASE = ["data.max_words=9", "model.word_evidence=False", "scenes.anchor_share=0"]
 REGULARISERS = ["binding.invariance_weight=0.5", "binding.change_weight=0.5"]
 ARMS = {
     "plain": ["binding.kind=plain"],
@@ -182,7 +184,7 @@ class CRecTrial:
         self.train_pairs, self.pairs = split_pairs(800, 300, 500, 200)
         self.scenes = [picture.photo for picture in make_scenes(SPLIT, 100, 0)]
         self.rows = [row for pair in self.train_pairs for row in self.records(pair)]
-        config = load_config(overrides=["data.max_words=9"])
+        config = load_config(overrides=BASE)
         rows = [
             dataclasses.replace(row, counterparts=tuple(kept))
             for row in read_records(config, ["train"])
@@ -228,7 +230,7 @@ class CRecTrial:
 
     def run(self, arm, seed):
         if arm not in self.families:
-            shared = ["data.max_words=9", "loss.contrastive_weight=0", "binding.hidden=128"]
+            shared = [*BASE, "loss.contrastive_weight=0", "binding.hidden=128"]
             config = load_config(overrides=shared + ARMS[arm])
             self.families[arm] = CRecFamily.create(config, self.rows, self.base)
         family, weights = self.families[arm], self.weights
