@@ -44,7 +44,7 @@ class Runner:
         self._devices = list(devices or jax.local_devices())
         self._size = len(self._devices) * photos
         # Turns requests into a batch. It holds no JAX object, so that workers can take it.
-        size = {"devices": len(self._devices), "photos": photos, "slots": slots}
+        size: dict[str, Any] = {"devices": len(self._devices), "photos": photos, "slots": slots}
         self.pack: Any = functools.partial(loader.photo_batch, featurizer=family.featurizer, **size)
         mesh = jax.sharding.Mesh(np.array(self._devices), ("devices",))
         everywhere, split = jax.P(), jax.P("devices")
