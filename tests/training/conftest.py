@@ -6,6 +6,7 @@ from crec_jax.training import tasks
 
 # What a step or a runner is traced from, beside its other arguments.
 _TRACED = ("seed", "dtype", "model.", "loss.", "binding.", "optimizer.", "train.batch_norm")
+_TRACED += ("eval.",)
 _PROGRAMS = {}
 
 
@@ -16,8 +17,7 @@ def reused_programs(monkeypatch):
     def once(make):
         def cached(family, *rest):
             values = [x for x in flat_config(family.config).items() if x[0].startswith(_TRACED)]
-            sizes = [x for x in rest if isinstance(x, int)]
-            key = (make, *values, *sizes, *family.vocabulary.words, family.config.data.image_size)
+            key = (make, *values, *family.vocabulary.words, family.config.data.image_size)
             if key not in _PROGRAMS:
                 _PROGRAMS[key] = make(family, *rest)
             return _PROGRAMS[key]
@@ -25,7 +25,7 @@ def reused_programs(monkeypatch):
         return cached
 
     monkeypatch.setattr(tasks, "make_train_step", once(tasks.make_train_step))
-    monkeypatch.setattr(tasks, "Runner", once(tasks.Runner))
+    monkeypatch.setattr(tasks.Runner, "for_evaluation", once(tasks.Runner.for_evaluation))
 
 
 @pytest.fixture
