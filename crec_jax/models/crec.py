@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -110,7 +111,9 @@ class CRec(nn.Module):
         boxes, box_logits, cells = decode_grid(raw, self.backbone.strides[-1])
         for_words, blame = fused.for_words, None
         if self.evidence:
-            for_words += self.evidence(features[-1], words, box_logits)
+            # The verdict's loss must not move the box, but attributions need the whole gradient.
+            chosen = jax.lax.stop_gradient(box_logits) if train else box_logits
+            for_words += self.evidence(features[-1], words, chosen)
         if self.blame:
             blame = self.blame(for_words, features[-1], words, text, box_logits)
         return Outputs(

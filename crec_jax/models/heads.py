@@ -59,7 +59,7 @@ class WordEvidence(nn.Module):
 
         keys = project(photo.reshape(len(photo), -1, width), "keys")
         scores = jnp.einsum("pqlhc,pnhc->pqlhn", project(words, "queries"), keys)
-        chosen = nn.softmax(jax.lax.stop_gradient(box_logits)).astype(scores.dtype)
+        chosen = nn.softmax(box_logits).astype(scores.dtype)
         at_box = jnp.einsum("pqlhn,pqn->pqlh", scores, chosen)
         fits = jnp.concatenate([largest(scores, -1), at_box], -1)
         # From zero, so that it can join a trained model without changing its answers.
@@ -84,7 +84,8 @@ class WordHead(nn.Module):
         text: Float[Array, "P Q D"],
         box_logits: Float[Array, "P Q N"],
     ) -> Float[Array, "P Q L"]:
-        fused, photo, words, text = jax.lax.stop_gradient((fused, photo, words, text))
+        inputs = fused, photo, words, text, box_logits
+        fused, photo, words, text, box_logits = jax.lax.stop_gradient(inputs)
         evidence = WordEvidence(name="evidence")(photo, words, box_logits)
         seen = jnp.concatenate([fused, evidence, words, words * text[:, :, None]], -1)
         return CounterfactualHead(self.hidden, name="judge")(seen)

@@ -11,6 +11,7 @@ import pytest
 
 from crec_jax.commands import generate as command
 from crec_jax.generation import parsing, pipeline
+from crec_jax.main import main
 from crec_jax.predict import Predictor
 from crec_jax.reporting import text_only
 from crec_jax.storage.journal import Journal
@@ -166,7 +167,6 @@ def test_a_file_name_that_fits_two_photos_is_refused(tmp_path, generate, file_na
         (["--extensions=2"], "--extensions is 2"),
         (["--words=none.txt"], "none.txt: No such file"),
         (["--veto", "--method=paper"], "leave out the veto"),
-        (["--workdir="], "--workdir is empty"),
         (["--veto-threshold=0"], "--veto-threshold is 0"),
         (["--instances=other.json"], "lists none of the annotations' photos"),
     ],
@@ -178,6 +178,13 @@ def test_mistakes_are_named(annotations, tmp_path, monkeypatch, flags, message):
     with pytest.raises(InputError, match=message):
         run("--annotations", annotations, "--output=pairs.json", *flags)
     assert not (tmp_path / "pairs.json").exists()
+
+
+def test_an_empty_workdir_does_not_stand_for_the_shipped_model(annotations, tmp_path, capsys):
+    output = tmp_path / "pairs.json"
+    assert main(["generate", f"--annotations={annotations}", f"--output={output}", "--workdir="])
+    assert "--workdir is empty" in capsys.readouterr().err
+    assert not output.exists()
 
 
 def test_no_pairs_is_an_error_with_the_reason(tmp_path, capsys):
