@@ -17,7 +17,8 @@ def outputs(dtype="float32", shares_photos=True):
     images, tokens = IMAGES, TOKENS
     if not shares_photos:
         images, tokens = images.repeat(2, 0), tokens.reshape(4, 1, 4)
-    model = CRecFamily(tiny.config(f"dtype={dtype}"), Vocabulary("abc"), 4).model
+    config = tiny.config(f"dtype={dtype}", "model.word_evidence=False")
+    model = CRecFamily(config, Vocabulary("abc"), 4).model
     inputs = {"image": images}, {"tokens": tokens, "word_mask": tokens > 0}
     variables = random_variables(model, *inputs, gain=1.7)
     assert {x.dtype for x in jax.tree.leaves(variables)} == {np.dtype("float32")}
