@@ -13,11 +13,11 @@ TOKENS = np.array([[[1, 2, 3, 0], [1, 0, 2, 3]], [[3, 2, 1, 0], [2, 0, 0, 0]]])
 
 
 @functools.cache
-def outputs(dtype="float32", shares_photos=True):
+def outputs(dtype="float32", shares_photos=True, word_evidence=True):
     images, tokens = IMAGES, TOKENS
     if not shares_photos:
         images, tokens = images.repeat(2, 0), tokens.reshape(4, 1, 4)
-    config = tiny.config(f"dtype={dtype}", "model.word_evidence=False")
+    config = tiny.config(f"dtype={dtype}", f"model.word_evidence={word_evidence}")
     model = CRecFamily(config, Vocabulary("abc"), 4).model
     inputs = {"image": images}, {"tokens": tokens, "word_mask": tokens > 0}
     variables = random_variables(model, *inputs, gain=1.7)
@@ -40,7 +40,7 @@ def test_sharing_a_photo_changes_no_answer_and_neither_does_an_unknown_word():
 
 
 def test_bfloat16_stays_close_and_gives_float32():
-    half, full = outputs("bfloat16"), outputs()
+    half, full = (outputs(x, word_evidence=False) for x in ("bfloat16", "float32"))
     for ours, theirs in zip(jax.tree.leaves(half), jax.tree.leaves(full), strict=True):
         assert ours.dtype == np.float32
         assert abs(ours - theirs).max() <= 0.05 * abs(theirs).max()
