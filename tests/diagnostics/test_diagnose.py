@@ -213,14 +213,10 @@ def test_a_mistake_is_named_and_finished_results_are_kept(suite, capsys, old, ne
     assert {path: path.read_bytes() for path in output.rglob("*.*")} == before
 
 
-def test_a_workdir_gets_the_predictors_answers(suite, tmp_path, capsys):
+def test_a_workdir_gets_the_predictors_answers(suite, tiny_workdir, capsys):
     from crec_jax.predict import Predictor
-    from crec_jax.training.loop import train_and_evaluate
-    from tests import tiny
 
-    papers_network = tiny.config("model.word_evidence=False", "scenes.anchor_share=0")
-    train_and_evaluate(papers_network, workdir := tmp_path / "run")
-    assert command(suite, workdir, "--max_pairs=2") == 0
+    assert command(suite, tiny_workdir, "--max_pairs=2") == 0
     assert "Box SEC" in capsys.readouterr().out
     output = suite.parent / "out"
     assert "this project&#39;s adaptation" in (output / "report.html").read_text()
@@ -231,7 +227,7 @@ def test_a_workdir_gets_the_predictors_answers(suite, tmp_path, capsys):
 
     line = json.loads((output / "outputs.jsonl").read_text().splitlines()[0])
     side = next(pair for pair in read_suite(suite) if pair.id == line["id"]).sides[1]
-    [result] = Predictor.load(workdir).predict(side.photo.load(), side.phrase)
+    [result] = Predictor.load(tiny_workdir).predict(side.photo.load(), side.phrase)
     assert str([round(value) for value in result.best_box]) in line["sides"][1]["output"]
     assert line["sides"][1]["output"].startswith("Found" if result.found else "Not found")
 

@@ -91,7 +91,7 @@ def test_a_moved_workdir_scores_as_it_did_after_training(
     assert trained.pop("warnings") == []
     assert {name: scores[name] for name in trained} == trained
     assert (list(results), len(rows), rows) == (["val"], 20, read(tiny_workdir)[1])
-    assert any('"Shuffled photos" has an Acc-Box' in warning for warning in scores["warnings"])
+    assert any('"Shuffled photos" has an Acc-Cls' in warning for warning in scores["warnings"])
     assert list(scores["baselines"]) == [
         *("random", "confidence_0.01", "confidence_0.1", "confidence_0.5"),
         *("text_only", "shuffled_photos"),

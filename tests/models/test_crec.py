@@ -2,6 +2,7 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 
 from crec_jax.families.crec import CRecFamily
 from input_pipeline.vocabulary import Vocabulary
@@ -45,3 +46,18 @@ def test_bfloat16_stays_close_and_gives_float32():
         assert ours.dtype == np.float32
         assert abs(ours - theirs).max() <= 0.05 * abs(theirs).max()
     assert abs(half.box_logits - full.box_logits).max() > 0
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_the_verdicts_gradient_reaches_the_box_head_only_outside_training(train):
+    model = CRecFamily(tiny.config("model.word_evidence=True"), Vocabulary("abc"), 4).model
+    inputs = {"image": IMAGES}, {"tokens": TOKENS, "word_mask": TOKENS > 0}
+    variables = random_variables(model, *inputs, gain=1.7)
+
+    def verdict(params):
+        options = {"mutable": True, "rngs": {"dropout": jax.random.key(0)}}
+        said, _ = model.apply(variables | {"params": params}, *inputs, train, **options)
+        return said.word_logits.sum()
+
+    gradients = jax.jit(jax.grad(verdict))(variables["params"])["box_head"]
+    assert any(np.any(x) for x in jax.tree.leaves(gradients)) != train
