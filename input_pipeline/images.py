@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 import pillow_heif
 from jaxtyping import UInt8
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin
 
 from input_pipeline import fetch
 from input_pipeline.boxes import Frame, Size
@@ -40,6 +40,20 @@ def decode(data: bytes, name: str) -> Image.Image:
         return _upright_rgb(_open(data, name))
 
 
+def decode_reduced(data: bytes, name: str, side: int) -> tuple[Image.Image, Size]:
+    """`decode` for a photo that will be shrunk to `side`, with the size that it would have had.
+
+    A JPEG is decoded at a half, a quarter or an eighth if that still leaves enough pixels.
+    """
+    with _naming(name):
+        image = _open(data, name)
+        size = _upright_size(image)
+        if isinstance(image, JpegImagePlugin.JpegImageFile):  # A HEIC's draft is its thumbnail.
+            width, height = (max(1, side * length // max(size)) for length in image.size)
+            image.draft(None, (width, height))
+        return _upright_rgb(image), size
+
+
 def encode(image: Image.Image, kind: str, **options: int) -> bytes:
     """The bytes of a file of this kind, with Pillow's options for it."""
     image.save(file := io.BytesIO(), kind, **options)
@@ -49,10 +63,7 @@ def encode(image: Image.Image, kind: str, **options: int) -> bytes:
 def upright_size(data: bytes, name: str) -> Size:
     """The size that `decode` gives, from the file's header alone."""
     with _naming(name):
-        image = _open(data, name)
-        is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-    is_turned &= image.format != "TIFF"  # Pillow gives a TIFF's size upright already.
-    return (image.height, image.width) if is_turned else image.size
+        return _upright_size(_open(data, name))
 
 
 def load_image(image: ImageLike) -> Image.Image:
@@ -133,6 +144,12 @@ def _check_pixels(image: Image.Image, name: str) -> None:
         raise InputError(
             f"{name} is {image.width} x {image.height}; it must have 1 to {MAX_PIXELS:,} pixels."
         )
+
+
+def _upright_size(image: Image.Image) -> Size:
+    is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+    is_turned &= image.format != "TIFF"  # Pillow gives a TIFF's size upright already.
+    return (image.height, image.width) if is_turned else image.size
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
+from PIL import Image
 
+from input_pipeline.boxes import Size
 from input_pipeline.featurizer import Arrays, View
-from input_pipeline.images import letterbox
+from input_pipeline.images import decode_reduced, letterbox
 from input_pipeline.records import Photo
 from input_pipeline.text import Words
 from input_pipeline.vocabulary import Vocabulary
@@ -34,7 +36,9 @@ class PixelFeaturizer:
             scale, (x, y, coin) = rng.uniform(self.min_scale, 1), rng.random(3)
             position = (x, y) if self.min_scale < 1 else (0.5, 0.5)
             mirrored = bool(self.flip and may_mirror and coin < 0.5)
-            image, frame = letterbox(photo.load(), self.image_size, scale, position, mirrored)
+            picture, size = _enough_of(photo, round(scale * self.image_size))
+            image, frame = letterbox(picture, self.image_size, scale, position, mirrored)
+            frame = dataclasses.replace(frame, photo_size=size)
         arrays = {"image": image}
         if self.with_extent:
             arrays["extent"] = np.array(frame.region, np.float32)
@@ -43,3 +47,9 @@ class PixelFeaturizer:
     def encode(self, queries: Sequence[Words]) -> Arrays:
         """`tokens` and `word_mask`."""
         return self.vocabulary.encode(queries, self.max_words)
+
+
+def _enough_of(photo: Photo, side: int) -> tuple[Image.Image, Size]:
+    if photo.is_file:
+        return decode_reduced(photo.read(), photo.name, side)
+    return (picture := photo.load()), picture.size

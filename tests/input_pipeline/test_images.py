@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 
 from input_pipeline import images
 from input_pipeline.errors import InputError
+from input_pipeline.pixels import PixelFeaturizer
+from input_pipeline.records import MemoryPhoto
+from input_pipeline.vocabulary import Vocabulary
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
 GREY = RGB[..., 0]
@@ -238,6 +241,30 @@ def test_a_box_stays_on_its_pixels_through_the_letterbox(size, scale, position, 
     seen = (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
     assert frame.to_canvas(box) == pytest.approx(seen, abs=0.75)
     assert frame.to_photo(frame.to_canvas(box)) == pytest.approx(box)
+
+
+@given(
+    st.sampled_from([(1603, 1201), (401, 803), (200, 150), (90, 60)]),
+    st.integers(1, 8),
+    st.integers(0, 1000),
+)
+def test_training_decodes_a_jpeg_smaller_and_its_boxes_stay_put(size, orientation, seed):
+    photo, exif = Image.new("RGB", size), Image.Exif()
+    photo.paste("white", (size[0] // 10, size[1] // 5, size[0] // 2, size[1] * 3 // 4))
+    exif[ExifTags.Base.Orientation] = orientation
+    data = encode(photo, "JPEG", exif=exif, quality=95)
+    whole = images.decode(data, "photo")
+    reduced, upright = images.decode_reduced(data, "photo", 96)
+    assert upright == whole.size
+    assert min(96, max(size)) <= max(reduced.size) <= max(191, max(size) / 8 + 1)
+
+    def bright_box(pixels):
+        rows, columns = np.nonzero(np.asarray(pixels)[..., 0] > 135)
+        return columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+
+    featurizer = PixelFeaturizer(Vocabulary([]), 96, 1, 0.6, flip=True)
+    arrays, frame = featurizer.view(MemoryPhoto(0, "photo", data), np.random.default_rng(seed))
+    assert frame.to_canvas(bright_box(whole)) == pytest.approx(bright_box(arrays["image"]), abs=1)
 
 
 def test_the_letterbox_centres_the_photo_on_grey():
