@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ class _Seen(NamedTuple):
     annotated: list[Sighting]
     sighted: list[Sighting]
     absent: set[str]
+    mistaken: set[str]  # Absent too, though OWL-ViT alone would say otherwise.
     concepts: set[str]
     places: list[str]
     belongings: dict[str, Box]  # "Red shirt", as people wrote it.
@@ -243,22 +244,26 @@ class _Writer:
         return _pair(seen, boxes, template, noun, self._absent(seen, noun), AttributeType.HEAD_NOUN)
 
     def _absent(self, seen: _Seen, noun: str) -> str | None:
-        """A noun that was true elsewhere, and that the photo doesn't show."""
+        """A noun that was true elsewhere, and that the photo doesn't show. Look-alikes first."""
+        denied = seen.absent | seen.mistaken
 
         def is_absent(other: str) -> bool:
-            is_judged = other in seen.absent or (other not in self._kinds and seen.annotated)
+            is_judged = other in denied or (other not in self._kinds and seen.annotated)
             concept = lexicon.concept_of_category(other)
             return bool(is_judged) and concept not in seen.concepts
 
         is_plural = self._kinds.get(noun) == "worn in pairs"
-        return self._lend(f"noun {is_plural} {_is_being(noun)}", noun, is_absent)
+        return self._lend(f"noun {is_plural} {_is_being(noun)}", noun, is_absent, seen.mistaken)
 
-    def _lend(self, kind: str, true: str, is_false: Callable[[str], bool]) -> str | None:
+    def _lend(
+        self, kind: str, true: str, is_false: Callable[[str], bool], hard: Container[str] = ()
+    ) -> str | None:
         owed = self._owed[kind]
         owed.insert(self._rng.randint(0, len(owed)), true)
         if len(owed) < _BACKLOG:  # At first there is little to choose from.
             owed.append(true)
-        index = next((i for i, word in enumerate(owed) if word != true and is_false(word)), None)
+        order = sorted(range(len(owed)), key=lambda i: owed[i] not in hard)
+        index = next((i for i in order if owed[i] != true and is_false(owed[i])), None)
         return None if index is None else owed.pop(index)
 
     def _some(self, things: Sequence[Sighting], count: int) -> list[Sighting]:

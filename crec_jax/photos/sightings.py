@@ -24,7 +24,9 @@ _SURE, _POSSIBLE, _ABSENT = 0.25, 0.1, 0.08  # OWL-ViT's probabilities, which ru
 _AGREES, _INSISTS = 1.0, 2.5  # SigLIP's score, in standard deviations over all the nouns.
 _RIVAL_NAME = 0.4  # A box may be called anything within this of its best logit.
 _RIVAL_BOX = 0.8  # And a name goes to every box within this of its best one.
+_DENIES, _OUTBID = 0.8, 0.6  # SigLIP's score for a look-alike, and the lead of a better name.
 _MIN_AREA = 0.001
+_PLAIN_AREA = 0.015  # SigLIP can't deny what is smaller.
 _VOUCHED_FOR = 0.03  # Probability enough for a thing that a person has named.
 _MOST_OF_OWNER = 0.7
 
@@ -78,8 +80,11 @@ class Observer:
             for name in ("siglip", "whole")
         }
 
-    def look(self, photo: Photo) -> tuple[list[Sighting], set[str]]:
-        """The nouns that the photo shows, and those that it doesn't. The rest are in doubt."""
+    def look(self, photo: Photo) -> tuple[list[Sighting], set[str], set[str]]:
+        """The nouns that the photo shows, those that it doesn't, and OWL-ViT's likely mistakes.
+
+        The rest are in doubt.
+        """
         arrays, frame = self._featurizer.view(photo, None)
         is_real = arrays["scale"] > 0
         boxes, owlvit = arrays["boxes"][is_real], arrays["owlvit"][is_real].astype(np.float32)
@@ -103,7 +108,17 @@ class Observer:
                 sightings.append(Sighting(self.nouns[index], found, *(colors or (None, []))))
         in_whole = self._second_opinion("nouns", arrays["whole"][0], "whole")
         is_absent = (chance < _ABSENT) & (in_whole < _INSISTS)
-        return sightings, {self.nouns[index] for index in np.flatnonzero(is_absent)}
+        is_plain = (boxes[:, 2:] - boxes[:, :2]).prod(-1) > _PLAIN_AREA
+        mistaken = set()
+        for index in np.flatnonzero((chance >= _ABSENT) & (in_whole < _AGREES)):
+            if all(
+                is_plain[row]
+                and logits[row, index] < logits[row].max() - _OUTBID
+                and self._second_opinion("nouns", arrays["siglip"][row])[index] < _DENIES
+                for row in np.flatnonzero(special.expit(logits[:, index]) >= _ABSENT)
+            ):
+                mistaken.add(self.nouns[index])
+        return sightings, {self.nouns[index] for index in np.flatnonzero(is_absent)}, mistaken
 
     def find_on(self, photo: Photo, owners: Mapping[str, Box]) -> dict[str, Box]:
         """Where each thing lies that people said its owner has: "red shirt", on that person."""

@@ -41,7 +41,7 @@ def of_words(
     for words, boxes in ((owlvit, scene.owlvit), (siglip, scene.siglip)):
         cosine = _COSINE_GAIN * words @ boxes.mT
         cues += [cosine, cosine - (cosine * salience).sum(-1, keepdims=True)]
-    maps = jnp.exp(_PATCH_SHARPNESS * jnp.einsum("pqlc,pgc->pqlg", siglip, scene.patches))
+    maps = _patch_maps(scene, siglip)
     alone = jnp.log(maps @ scene.patch_weights.mT + 1e-6)
     # Whether a word fits the patches that its neighbour fits: is it the shirt that is blue?
     together = jnp.log((maps * roll(maps, -1)) @ scene.patch_weights.mT + 1e-6)
@@ -51,19 +51,22 @@ def of_words(
     return [*cues, 2 * with_next, 2 * roll(with_next, 1)]
 
 
-def of_chunks(
-    scene: Candidates, logits: Logits, siglip: Array, whole: Float[Array, "P 1 C"], query: Inputs
-) -> list[Cue]:
-    """For each word's whole chunk, and for the whole photo. Both embeddings are centred."""
+def of_chunks(scene: Candidates, logits: Logits, siglip: Array) -> list[Cue]:
+    """For each word's whole chunk, given its centred embedding."""
     best, own = largest(logits, -1, keepdims=True), _at_candidates(logits, scene)
-    number = query["chunk_number"]
-    is_together = (number[..., None] == number[..., None, :]) & (number[..., None] > 0)
-    # SigLIP's text tower is too slow to run on every chunk, so the sum of its words stands in.
-    chunk = is_together.astype(jnp.float32) @ siglip
-    chunk *= jax.lax.rsqrt((chunk * chunk).sum(-1, keepdims=True) + 1e-6)
-    cues = [own / 3 + 2, (own - best) / 3 + 1, best / 2 + 2, _COSINE_GAIN * chunk @ scene.siglip.mT]
-    cues += [_COSINE_GAIN * x @ whole[:, None].mT for x in (siglip, chunk)]
-    return [jnp.broadcast_to(cue, own.shape) for cue in cues]
+    cosine = _COSINE_GAIN * siglip @ scene.siglip.mT
+    in_patches = jnp.log(_patch_maps(scene, siglip) @ scene.patch_weights.mT + 1e-6)
+    cues = [own / 3 + 2, (own - best) / 3 + 1, jnp.broadcast_to(best / 2 + 2, own.shape)]
+    return [*cues, cosine, cosine - largest(cosine, -1, keepdims=True) + 1, in_patches]
+
+
+def of_photo(texts: list[Array], centred: Float[Array, "P 1 C"], whole: Array) -> list[Array]:
+    """For the whole photo, the same at every candidate.
+
+    Its centred embedding says what is special to it, and the other what is likely in it.
+    """
+    views = (_COSINE_GAIN * centred, 2 * _COSINE_GAIN * whole.astype(jnp.float32))
+    return [text @ view[:, None].mT for text in texts for view in views]
 
 
 def landmarks(
@@ -89,3 +92,7 @@ def roll(x: Float[Array, "P Q L C"], places: int) -> Float[Array, "P Q L C"]:
 
 def _at_candidates(logits: Logits, scene: Candidates) -> Cue:
     return jnp.take_along_axis(logits, scene.detection[:, :, None], -1, mode="promise_in_bounds")
+
+
+def _patch_maps(scene: Candidates, siglip: Array) -> Float[Array, "P Q L G"]:
+    return jnp.exp(_PATCH_SHARPNESS * jnp.einsum("pqlc,pgc->pqlg", siglip, scene.patches))

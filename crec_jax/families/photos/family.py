@@ -12,16 +12,16 @@ from etils import epath
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
-from crec_jax.families.photos import texts
+from crec_jax.families.photos import chunk_map, texts
 from crec_jax.families.photos.chunks import chunks_of
 from crec_jax.families.photos.encoders import object_names
 from crec_jax.families.photos.features import Features
 from crec_jax.families.photos.featurizer import CachedFeaturizer
 from crec_jax.families.photos.head import Head
 from crec_jax.families.photos.losses import candidate_loss
-from crec_jax.families.photos.scene import ENCODERS
+from crec_jax.families.photos.scene import ENCODERS, unit
 from crec_jax.models.outputs import Outputs
-from crec_jax.storage.cache import Cache
+from crec_jax.storage.cache import Cache, content_key
 from crec_jax.weights import Variables
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Photo, Record, by_photo
@@ -30,6 +30,7 @@ from input_pipeline.text import Words, mirror_words
 _VOCABULARY = "vocabulary.json"
 _MIN_WORD_COUNT = 3  # Rarer words may well be typos.
 _CENTRE_PHOTOS = 300
+_MAPPED_CHUNKS = 1500
 
 
 @dataclasses.dataclass
@@ -42,7 +43,7 @@ class PhotosFamily:
     _records: Sequence[Record] = ()
     _stored: epath.Path | None = None  # A workdir that may hold embeddings.
 
-    frozen = ("centres", "scene/centres", "photo_centre")
+    frozen = ("centres", "scene/centres", "photo_centre", "chunk_map")
 
     @classmethod
     def create(cls, config: ConfigDict, records: Sequence[Record], parent: Self | None) -> Self:
@@ -134,7 +135,7 @@ class PhotosFamily:
             is_known[word] = word in self.vocabulary or features.text_encoders.can_read(word)
 
     def load_pretrained(self, variables: Variables) -> Variables:
-        """Sets the centres to the mean embeddings of the training words and candidates."""
+        """Sets the frozen parts from the training data: the mean embeddings, and the chunk map."""
         photos = list(by_photo(self._records))[:_CENTRE_PHOTOS]
         queries = [row.query[: self.config.data.max_words] for row in self._records]
         self.prepare(photos, queries)
@@ -150,6 +151,8 @@ class PhotosFamily:
         for name, means in sums.items():
             centres = params["photo_centre"] if name == "whole" else params["scene"]["centres"]
             centres[name] = np.mean(means, 0)
+        if self.gives_several:
+            params["chunk_map"] = self._fit_chunk_map(queries, params["centres"]["siglip"])
         return variables
 
     def localization_loss(
@@ -157,6 +160,15 @@ class PhotosFamily:
     ) -> tuple[Float[Array, "P Q"], Float[Array, "P Q"]]:
         """See `candidate_loss`."""
         return candidate_loss(outputs, boxes, has_box)
+
+    def _fit_chunk_map(self, queries: Sequence[Words], centre: np.ndarray) -> Variables:
+        chunks = {x.text: query[x.start : x.stop] for query in queries for x in chunks_of(query)}
+        some = sorted(chunks, key=lambda text: content_key(text.encode()))[:_MAPPED_CHUNKS]
+        self.features.add_texts("siglip", some, True)
+        owlvit, siglip = (self.features.embeddings[name] for name in ENCODERS)
+        summed = [unit(np.array([siglip[x] for x in chunks[text]]) - centre).sum(0) for text in some]
+        whole = (np.array([known[text] for text in some], "f") for known in (owlvit, siglip))
+        return chunk_map.fit(np.array(summed), *whole)
 
     def _embeddings_file(self, encoder: str, features: Features | None = None) -> str:
         return f"words-{encoder}-{(features or self.features).text_key}"

@@ -34,7 +34,7 @@ class Features:
         self.image_encoders = ImageEncoders(detector, embedder, dtype, config)
         self.text_encoders = texts.TextEncoders(detector, embedder, dtype, is_open)
         models = _digest(FEATURES_VERSION, detector.revision, embedder.revision)
-        self.text_key = _digest(models, is_open)
+        self.text_key = _digest(models, is_open and "whole")
         described = "all" if is_open else config.num_candidates
         self.photos = PhotoStore(
             user_cache("photos", _digest(models, config.image_side, described))

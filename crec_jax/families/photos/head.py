@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from crec_jax.families.photos import evidence
+from crec_jax.families.photos.chunk_map import ChunkMap
 from crec_jax.families.photos.evidence import roll
 from crec_jax.families.photos.proposer import Proposer, propose
 from crec_jax.families.photos.scene import ENCODERS, Centres, Inputs, SceneEncoder, TwoLayers
@@ -222,9 +223,14 @@ class Head(nn.Module):
         scene = self.scene(photo, proposed, train)
 
         owlvit, siglip = self._centred(query)
+        number = query["chunk_number"][..., None]
+        summed = (number == number.mT).astype(jnp.float32) @ siglip
+        chunks = ChunkMap(name="chunk_map")(summed, query["chunk"]) * (number > 0)
         [whole] = Centres(name="photo_centre")({"whole": photo["whole"]})
         cues = evidence.of_words(scene, of_words, owlvit, siglip, mask[..., None])
-        cues += evidence.of_chunks(scene, of_chunks, siglip, whole, query)
+        cues += evidence.of_chunks(scene, of_chunks, chunks)
+        in_photo = evidence.of_photo([siglip, chunks], whole, photo["whole"])
+        cues += [jnp.broadcast_to(cue, cues[0].shape) for cue in in_photo]
         around = evidence.landmarks(scene, of_chunks, photo["boxes"])
         asked = nn.DenseGeneral((_RELATION_CUES, around.shape[-1]), name="relations")(words) / 2
         cues += list(jnp.einsum("pqlnk,pqljk->jpqln", around, asked))

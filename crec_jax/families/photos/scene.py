@@ -10,6 +10,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from crec_jax.families.photos import geometry
@@ -47,12 +48,15 @@ class Centres(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Inputs) -> list[Array]:
-        centred = []
-        for name, values in inputs.items():
-            x = values.astype(jnp.float32)
-            x -= self.param(name, nn.initializers.zeros, x.shape[-1:])
-            centred.append(x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6))
-        return centred
+        return [
+            unit(x.astype(jnp.float32) - self.param(name, nn.initializers.zeros, x.shape[-1:]))
+            for name, x in inputs.items()
+        ]
+
+
+def unit(x: Array | np.ndarray) -> Array:
+    """Scales the last axis to length 1, and leaves zeros as they are."""
+    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
 
 class TwoLayers(nn.Module):

@@ -25,12 +25,12 @@ _OWLVIT_LENGTHS = (6, 12)
 _OWLVIT_BATCHES = (4, 64)
 _SIGLIP_BATCHES = (1, 16)
 
-# SigLIP's base text tower gathers its answer in a few padding places, the same for every word.
-# Those, the word's own places, and one place for all the rest give nearly the full embedding at a
-# third of the cost.
+# A head without proposals runs SigLIP's base text tower on a word's first pieces, the padding
+# places that gather its answer, and one place for all the rest. That is nearly exact for a word of
+# one piece, and far off for one of four.
 _BUSY_PLACES = (16, 18, 22, 27, 36, 39, 41, 43, 47, 48, 49, 50, 52, 56, 57, 58, 62, 63)
 _IDLE_PLACE = 8
-_SIGLIP_PIECES = (3, 7)
+_FIRST_PIECES = 3
 
 # Real words that no dictionary has yet ("smart|watch") split into longer pieces than noise does.
 _LETTERS_PER_PIECE = 3.5
@@ -69,24 +69,19 @@ class TextEncoders:
             return long if self._is_open and len(tokenizer.encode(text)) + 2 > short else short
 
         found: Embeddings = {}
-        for size, group in _grouped(texts, length):
+        for size, run in itertools.groupby(sorted(texts, key=length), length):
+            group = list(run)
             ids = owlvit.tokenize(tokenizer, group, size)
             found.update(zip(group, in_batches(self._owlvit, ids, _OWLVIT_BATCHES), strict=True))
         return found
 
     def _with_siglip(self, texts: Sequence[str]) -> Embeddings:
-        tokenizer, (few, many) = self._tokenizers[1], _SIGLIP_PIECES
-        pieces = {text: tokenizer.encode(text, add_special_tokens=False).ids for text in texts}
+        tokenizer, (length, apply) = self._tokenizers[1], self._siglip
+        most = length - 1 if self._is_open else _FIRST_PIECES
         end = tokenizer.token_to_id(siglip.END)
-        found: Embeddings = {}
-        for size, group in _grouped(
-            texts, lambda text: many if self._is_open and len(pieces[text]) > few else few
-        ):
-            length, apply = self._siglip
-            ids = np.array([(pieces[text][:size] + [end] * length)[:length] for text in group])
-            rows = in_batches(functools.partial(apply, size), ids, _SIGLIP_BATCHES)
-            found |= dict(zip(group, rows, strict=True))
-        return found
+        rows = (tokenizer.encode(text, add_special_tokens=False).ids[:most] for text in texts)
+        ids = np.array([row + [end] * (length - len(row)) for row in rows])
+        return dict(zip(texts, in_batches(apply, ids, _SIGLIP_BATCHES), strict=True))
 
     @functools.cached_property
     def _owlvit(self) -> Callable[[np.ndarray], Array]:
@@ -94,17 +89,16 @@ class TextEncoders:
         return functools.partial(jax.jit(tower.apply), variables)
 
     @functools.cached_property
-    def _siglip(self) -> tuple[int, Callable[[int, np.ndarray], Array]]:
+    def _siglip(self) -> tuple[int, Callable[[np.ndarray], Array]]:
         tower, variables = siglip.load_text_tower(self._embedder, self._dtype)
         is_base = (tower.max_tokens, tower.shape.width, tower.vocabulary_size) == (64, 768, 32000)
-
-        def apply(variables: dict, pieces: int, ids: Array) -> Array:
-            places = (*range(pieces + 1), _IDLE_PLACE, *_BUSY_PLACES)
+        apply = tower.apply
+        if is_base and not self._is_open:
+            places = (*range(_FIRST_PIECES + 1), _IDLE_PLACE, *_BUSY_PLACES)
             idle = tower.max_tokens + 1 - len(places)
             counts = tuple(idle if place == _IDLE_PLACE else 1 for place in places)
-            return tower.apply(variables, ids, *((places, counts) if is_base else ()))  # type: ignore[return-value]
-
-        return tower.max_tokens, functools.partial(jax.jit(apply, static_argnums=1), variables)
+            apply = functools.partial(apply, places=places, counts=counts)
+        return tower.max_tokens, functools.partial(jax.jit(apply), variables)
 
     @functools.cached_property
     def _tokenizers(self) -> tuple[tokenizers.Tokenizer, tokenizers.Tokenizer]:
@@ -146,7 +140,3 @@ def from_arrays(arrays: Arrays) -> Embeddings:
 @functools.cache
 def _dictionary() -> spellchecker.SpellChecker:
     return spellchecker.SpellChecker()
-
-
-def _grouped(texts: Sequence[str], key: Callable[[str], int]) -> list[tuple[int, list[str]]]:
-    return [(size, list(group)) for size, group in itertools.groupby(sorted(texts, key=key), key)]
