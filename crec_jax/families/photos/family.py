@@ -166,7 +166,9 @@ class PhotosFamily:
         some = sorted(chunks, key=lambda text: content_key(text.encode()))[:_MAPPED_CHUNKS]
         self.features.add_texts("siglip", some, True)
         owlvit, siglip = (self.features.embeddings[name] for name in ENCODERS)
-        summed = [unit(np.array([siglip[x] for x in chunks[text]]) - centre).sum(0) for text in some]
+        summed = [
+            unit(np.array([siglip[x] for x in chunks[text]]) - centre).sum(0) for text in some
+        ]
         whole = (np.array([known[text] for text in some], "f") for known in (owlvit, siglip))
         return chunk_map.fit(np.array(summed), *whole)
 
