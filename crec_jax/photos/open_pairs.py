@@ -17,18 +17,18 @@ from crec_jax.families.photos.chunks import chunks_of
 from crec_jax.generation import lexicon
 from crec_jax.photos.sightings import COLORS, NOUN_LISTS, Observer, Sighting, word_lists
 from crec_jax.photos.supplement import Pair, concepts_of
-from input_pipeline.boxes import Box, Size, area, inside
+from input_pipeline.boxes import Box, Size, area, inside, iou
 from input_pipeline.loader import MAX_BOXES
 from input_pipeline.records import AttributeType, Record, by_photo
 from input_pipeline.sources.instances import PhotoInstances
 from input_pipeline.text import split_words
 
 # How many of each kind a photo gives at most.
-_SIGHTED, _WORN, _ANNOTATED, _BELONGINGS, _CAPTIONS, _RELATIONS = 3, 3, 2, 4, 3, 2
+_SIGHTED, _WORN, _ANNOTATED, _BELONGINGS, _CAPTIONS, _RELATIONS = 3, 4, 4, 5, 3, 2
 _MIN_AREA = 0.002  # Of the photo, for the largest of a category's objects.
-_LARGE_AREA = 0.03
 _BACKLOG = 60
 
+_PEOPLE = ("person", "role")
 _SUPPORTS = frozenset(
     split_words(
         "table bed couch sofa bench chair desk counter shelf plate tray blanket rug toilet oven "
@@ -135,9 +135,8 @@ class _Writer:
 
     def captions(self, seen: _Seen) -> Iterator[Pair | None]:
         """Sentences: who, with what, doing what, and where."""
-        rng, large = self._rng, _LARGE_AREA * seen.size[0] * seen.size[1]
-        beings = [x for x in seen.annotated + seen.sighted if _is_being(x.noun)]
-        for being in self._some([x for x in beings if area(x.boxes[0]) > large], _CAPTIONS):
+        rng, beings = self._rng, [x for x in seen.annotated + seen.sighted if _is_being(x.noun)]
+        for being in self._some(beings, _CAPTIONS):
             box, actions = (
                 being.boxes[0],
                 self._observer.rank_actions(seen.like.photo, being.boxes[0]),
@@ -226,9 +225,10 @@ class _Writer:
         rng, noun, boxes = self._rng, thing.noun, thing.boxes
         kind = self._kinds.get(noun, "things")
         articles = ["a", "a", "the", ""] + ["his", "her"] * (kind != "things")
-        # In RefCOCO, "red shirt" picks one of several people. With an article it is the shirt.
-        is_crowded = any(x.noun == "person" and len(x.boxes) > 1 for x in seen.annotated)
-        if kind == "worn" and is_crowded and thing.color:
+        # In RefCOCO, "red shirt" picks one of several people. Of one person, it is the shirt.
+        if kind.startswith("worn") and _is_alone(seen):
+            articles += ["", "", ""]
+        elif kind == "worn" and thing.color:
             articles.remove("")
         article = self._article(noun, articles)
         if thing.color and thing.other_colors and rng.random() < 0.6:
@@ -299,6 +299,13 @@ def _pair(
     return rows[0].with_boxes(boxes), rows[1]
 
 
+def _is_alone(seen: _Seen) -> bool:
+    """Whether no second person is nearly as large as the first."""
+    kinds = (x for x in seen.annotated or seen.sighted if lexicon.group_of(x.noun) in _PEOPLE)
+    people = sorted((box for x in kinds for box in x.boxes), key=area, reverse=True)
+    return all(area(x) < 0.2 * area(people[0]) or iou(x, people[0]) > 0.5 for x in people)
+
+
 def _is_being(noun: str) -> bool:
     is_object = noun in ("teddy bear", "hot dog", "stuffed animal")
-    return lexicon.group_of(noun.split()[-1]) in ("person", "role", "animal") and not is_object
+    return lexicon.group_of(noun.split()[-1]) in (*_PEOPLE, "animal") and not is_object

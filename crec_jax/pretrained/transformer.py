@@ -184,10 +184,10 @@ def read_encoder(
 
 
 def in_batches(
-    function: Callable[[np.ndarray], Array], rows: np.ndarray, sizes: tuple[int, int]
+    function: Callable[[np.ndarray], Array], rows: np.ndarray, sizes: tuple[int, ...]
 ) -> np.ndarray:
-    """Embeds a few rows in batches of the first size, and many in batches of the second."""
-    size = sizes[len(rows) >= 2 * sizes[1]]
+    """Embeds rows in the largest size of batch that they half fill. Each size is a compile."""
+    size = max((size for size in sizes if size < 2 * len(rows)), default=sizes[0])
     padded = np.pad(rows, ((0, -len(rows) % size), (0, 0)), mode="edge")
     results = [function(batch) for batch in np.split(padded, len(padded) // size)]
     return np.concatenate(results)[: len(rows)].astype(np.float16)

@@ -30,7 +30,8 @@ class Room(Photo):
 class AllSeeing:
     def look(self, photo):
         seen = [Sighting(noun, [box], None, []) for noun, box in photo.things.items()]
-        return seen, set(ABOVE + BELOW) - set(photo.things)
+        absent = set(ABOVE + BELOW) - set(photo.things)
+        return seen, absent - {"flag"}, absent & {"flag"}
 
     def find_on(self, photo, owners):
         return dict.fromkeys(owners, HIGH)

@@ -60,18 +60,22 @@ def test_texts_match_transformers(tiny):
     np.testing.assert_allclose(jax.jit(tower.apply)(variables, ids), expected, atol=1e-5)
 
 
-def test_published_words_from_a_few_places_are_close_to_transformers():
+def test_published_words_match_transformers_and_the_first_heads_are_close():
     checkpoint = HubModel("google/siglip-base-patch16-224")
-    words = ["purple", "rocket", "kneeling"]  # None helped to choose the places.
+    words = ["purple", "rocket", "kneeling", "stethoscope", "a salamander"]
     tokenizer = siglip.load_tokenizer(checkpoint)
     ids = np.array([(tokenizer.encode(word).ids + [1] * 64)[:64] for word in words])
     model = transformers.SiglipTextModel.from_pretrained(checkpoint.folder).requires_grad_(False)
     expected = unit(model(torch.tensor(ids)).pooler_output)
 
-    towers = TextEncoders(HubModel("google/owlvit-base-patch32"), checkpoint, jnp.bfloat16, True)
-    cosines = np.array(list(towers.embed("siglip", words).values())) @ expected.T
-    assert cosines.diagonal().min() > 0.97
-    assert cosines[~np.eye(3, dtype=bool)].max() < 0.9
+    def cosines(dtype, is_open):
+        towers = TextEncoders(HubModel("google/owlvit-base-patch32"), checkpoint, dtype, is_open)
+        return np.array(list(towers.embed("siglip", words).values())) @ expected.T
+
+    assert cosines(jnp.float32, True).diagonal().min() > 0.999
+    shortened = cosines(jnp.bfloat16, False)[:3, :3]  # None of the three helped to choose places.
+    assert shortened.diagonal().min() > 0.97
+    assert shortened[~np.eye(3, dtype=bool)].max() < 0.9
 
 
 @pytest.mark.slow

@@ -69,7 +69,8 @@ class PhotosFamily:
         """Writes the vocabulary, and the embeddings that would slow a first prediction most."""
         stored = {"words": sorted(self.vocabulary), "tuned": self.tuned}
         write_atomically(directory / _VOCABULARY, json.dumps(stored))
-        for name, wanted in (("owlvit", object_names()), ("siglip", self.vocabulary)):
+        owlvit = self.vocabulary.union(object_names()) if self.gives_several else object_names()
+        for name, wanted in (("owlvit", owlvit), ("siglip", self.vocabulary)):
             known = self.features.embeddings[name]
             kept = {text: known[text] for text in sorted(wanted) if text in known}
             Cache(directory).write(self._embeddings_file(name), texts.to_arrays(kept))
@@ -166,9 +167,8 @@ class PhotosFamily:
         some = sorted(chunks, key=lambda text: content_key(text.encode()))[:_MAPPED_CHUNKS]
         self.features.add_texts("siglip", some, True)
         owlvit, siglip = (self.features.embeddings[name] for name in ENCODERS)
-        summed = [
-            unit(np.array([siglip[x] for x in chunks[text]]) - centre).sum(0) for text in some
-        ]
+        words = (np.array([siglip[word] for word in chunks[text]]) for text in some)
+        summed = [unit(each - centre).sum(0) for each in words]
         whole = (np.array([known[text] for text in some], "f") for known in (owlvit, siglip))
         return chunk_map.fit(np.array(summed), *whole)
 

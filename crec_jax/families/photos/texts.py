@@ -22,7 +22,7 @@ Embeddings = dict[str, np.ndarray]  # By text.
 _TEXTS_PER_FILE = 512
 # Rows are padded to one of these shapes, each of which is a compile: a query's few, or training's.
 _OWLVIT_LENGTHS = (6, 12)
-_OWLVIT_BATCHES = (4, 64)
+_OWLVIT_BATCHES = (4, 16, 64)
 _SIGLIP_BATCHES = (1, 16)
 
 # A head without proposals runs SigLIP's base text tower on a word's first pieces, the padding
