@@ -24,7 +24,7 @@ from input_pipeline.sources.instances import PhotoInstances
 from input_pipeline.text import split_words
 
 # How many of each kind a photo gives at most.
-_SIGHTED, _WORN, _ANNOTATED, _BELONGINGS, _CAPTIONS, _RELATIONS = 3, 4, 4, 5, 3, 2
+_SIGHTED, _WORN, _ANNOTATED, _BELONGINGS, _TEXTURED, _CAPTIONS, _RELATIONS = 3, 4, 4, 5, 2, 3, 2
 _MIN_AREA = 0.002  # Of the photo, for the largest of a category's objects.
 _BACKLOG = 60
 
@@ -51,6 +51,8 @@ class _Seen(NamedTuple):
     concepts: set[str]
     places: list[str]
     belongings: dict[str, Box]  # "Red shirt", as people wrote it.
+    backdrops: list[Sighting]
+    absent_backdrops: set[str]
 
 
 def open_pairs(
@@ -65,9 +67,11 @@ def open_pairs(
         found = instances.get(photo.key) or PhotoInstances(photo.size(), [])  # type: ignore[arg-type]
         known = _annotated(found, photo.size()), *observer.look(photo), concepts_of(rows, found)
         places, belongings = observer.rank_places(photo), observer.find_on(photo, _owners(rows))
-        photos.append(_Seen(rows[0], photo.size(), *known, places, belongings))
+        behind = observer.look_behind(photo)
+        photos.append(_Seen(rows[0], photo.size(), *known, places, belongings, *behind))
     writer = _Writer(photos, observer, random.Random(seed))
-    makers = (writer.names, writer.belongings, writer.captions, writer.relations)
+    makers = [writer.names, writer.belongings, writer.backdrops, writer.textures]
+    makers += [writer.captions, writer.relations]
     return [pair for seen in photos for make in makers for pair in make(seen) if pair]
 
 
@@ -105,7 +109,7 @@ class _Writer:
         self._observer, self._rng, self._lists = observer, rng, word_lists()
         self._kinds = {noun: title for title in NOUN_LISTS for noun in self._lists[title]}
         self._counts = collections.Counter(
-            x.noun for seen in photos for x in seen.annotated + seen.sighted
+            x.noun for seen in photos for x in seen.annotated + seen.sighted + seen.backdrops
         )
         # Each use of a word as the true one earns it one as the false one.
         self._owed: dict[str, list[str]] = collections.defaultdict(list)
@@ -132,6 +136,23 @@ class _Writer:
             else:
                 template, false = f"{article} {look} {{}}", self._absent(seen, noun)
                 yield _pair(seen, boxes, template, noun, false, AttributeType.HEAD_NOUN)
+
+    def backdrops(self, seen: _Seen) -> Iterator[Pair | None]:
+        """What lies behind the objects."""
+        for x in self._some(seen.backdrops, 1):
+            false = self._lend("backdrop", x.noun, seen.absent_backdrops.__contains__)
+            template = self._rng.choice(["the {}", "the {}", "a {}", "{}"])
+            yield _pair(seen, x.boxes, template, x.noun, false, AttributeType.HEAD_NOUN)
+
+    def textures(self, seen: _Seen) -> Iterator[Pair | None]:
+        """A thing's material, or a garment's pattern."""
+        named = [x for x in seen.sighted + seen.backdrops if x.texture and " " not in x.noun]
+        named = [x for x in named if x.texture != x.noun and not _is_being(x.noun)]
+        for thing in self._some(named, _TEXTURED):
+            assert thing.texture
+            template = f"{self._article(thing.noun, ('a', 'a', 'the')) or 'the'} {{}} {thing.noun}"
+            false = self._lend("texture", thing.texture, thing.other_textures.__contains__)
+            yield _pair(seen, thing.boxes, template, thing.texture, false, AttributeType.GENERIC)
 
     def captions(self, seen: _Seen) -> Iterator[Pair | None]:
         """Sentences: who, with what, doing what, and where."""

@@ -19,13 +19,17 @@ from input_pipeline.text import split_words
 
 COLORS = tuple("black white gray brown red orange yellow green blue purple pink".split())  # noqa: SIM905
 NOUN_LISTS = ("worn", "worn in pairs", "parts", "things")
+_TEXTURES = {"worn": "patterns", "worn in pairs": "patterns", "things": "materials"}
+_BUILT = ("wall", "floor", "ceiling", "sidewalk", "path", "platform")  # Backdrops with a material.
 
 _SURE, _POSSIBLE, _ABSENT = 0.25, 0.1, 0.08  # OWL-ViT's probabilities, which run low.
 _AGREES, _INSISTS = 1.0, 2.5  # SigLIP's score, in standard deviations over all the nouns.
 _RIVAL_NAME = 0.4  # A box may be called anything within this of its best logit.
 _RIVAL_BOX = 0.8  # And a name goes to every box within this of its best one.
 _DENIES, _OUTBID = 0.8, 0.6  # SigLIP's score for a look-alike, and the lead of a better name.
+_STANDS_OUT = 1.6  # SigLIP's score for a texture.
 _MIN_AREA = 0.001
+_BACKDROP_AREA = 0.08
 _PLAIN_AREA = 0.015  # SigLIP can't deny what is smaller.
 _VOUCHED_FOR = 0.03  # Probability enough for a thing that a person has named.
 _MOST_OF_OWNER = 0.7
@@ -38,6 +42,9 @@ class Sighting(NamedTuple):
     boxes: list[Box]
     color: str | None  # Of a lone object, where both encoders name the same one.
     other_colors: list[str]  # Those that both rule out.
+    # The same for its material or, if it is worn, its pattern.
+    texture: str | None = None
+    other_textures: Sequence[str] = ()
 
 
 @functools.cache
@@ -59,12 +66,16 @@ class Observer:
         self.nouns = [noun for title in NOUN_LISTS for noun in lists[title]]
         places = [place.split()[-1] for place in lists["places"]]
         actions = [action.split()[0] for action in lists["actions"]]
-        texts = {"nouns": self.nouns, "colors": COLORS, "places": places, "actions": actions}
+        texts = {"nouns": self.nouns, "places": places, "actions": actions}
+        looks = {"colors": COLORS} | {title: lists[title] for title in _TEXTURES.values()}
+        texts |= looks | {"backdrops": lists["backdrops"] + self.nouns}
         family.prepare(photos, [split_words(x) for each in texts.values() for x in each])
         # COCO's names come last, as rivals: a motorcycle is not the likeliest wheelchair.
-        prompts = {"nouns": list(map(prompt, [*self.nouns, *object_names()])), "colors": COLORS}
-        family.features.add_texts("owlvit", prompts["nouns"], True)
-        self._featurizer, self._features = family.featurizer, family.features
+        prompts = {"nouns": list(map(prompt, [*self.nouns, *object_names()]))} | looks
+        prompts["backdrops"] = list(map(prompt, lists["backdrops"]))
+        family.features.add_texts("owlvit", prompts["nouns"] + prompts["backdrops"], True)
+        self._featurizer, self._features, self._looks = family.featurizer, family.features, looks
+        self._textures = {noun: x for title, x in _TEXTURES.items() for noun in lists[title]}
         known = family.features.embeddings
         self._owlvit = {
             name: np.array([known["owlvit"][x] for x in each], np.float32)
@@ -77,7 +88,7 @@ class Observer:
         some = [self._featurizer.view(photo, None).arrays for photo in photos[:200]]
         self._usual = {
             name: np.mean([x[name][:32].mean(0, np.float32) for x in some], 0)
-            for name in ("siglip", "whole")
+            for name in ("owlvit", "siglip", "whole")
         }
 
     def look(self, photo: Photo) -> tuple[list[Sighting], set[str], set[str]]:
@@ -102,10 +113,10 @@ class Observer:
             ):
                 rows = _distinct(boxes, logits[:, index])
                 found = [from_corners(box) for box in frame.to_photo(boxes[rows]).round(1)]
-                colors = (
-                    self._colors(owlvit[row], arrays["siglip"][row]) if len(rows) == 1 else None
-                )
-                sightings.append(Sighting(self.nouns[index], found, *(colors or (None, []))))
+                noun, seen = self.nouns[index], (owlvit[row], arrays["siglip"][row])
+                color = self._agreed("colors" if len(rows) == 1 else None, *seen)
+                texture = self._agreed(self._textures.get(noun) if len(rows) == 1 else None, *seen)
+                sightings.append(Sighting(noun, found, *color, *texture))
         in_whole = self._second_opinion("nouns", arrays["whole"][0], "whole")
         is_absent = (chance < _ABSENT) & (in_whole < _INSISTS)
         is_plain = (boxes[:, 2:] - boxes[:, :2]).prod(-1) > _PLAIN_AREA
@@ -119,6 +130,26 @@ class Observer:
             ):
                 mistaken.add(self.nouns[index])
         return sightings, {self.nouns[index] for index in np.flatnonzero(is_absent)}, mistaken
+
+    def look_behind(self, photo: Photo) -> tuple[list[Sighting], set[str]]:
+        """The backdrops that the photo shows, and those that it doesn't. SigLIP decides."""
+        arrays, frame = self._featurizer.view(photo, None)
+        boxes, shift, scale = arrays["boxes"], arrays["shift"][:, None], arrays["scale"][:, None]
+        logits = (arrays["owlvit"] @ self._owlvit["backdrops"].T + shift) * scale
+        is_wide = (boxes[:, 2:] - boxes[:, :2]).prod(-1) > _BACKDROP_AREA
+        best = np.where(is_wide[:, None], logits, -np.inf).argmax(0)
+        in_whole = self._second_opinion("backdrops", arrays["whole"][0], "whole")
+        sightings, absent = [], set()
+        for index, (noun, row) in enumerate(zip(word_lists()["backdrops"], best, strict=True)):
+            seen = arrays["owlvit"][row].astype(np.float32), arrays["siglip"][row]
+            in_box = self._second_opinion("backdrops", seen[1])[index]
+            if in_box > _INSISTS and in_whole[index] > 0:
+                box = from_corners(frame.to_photo(boxes[row]).round(1))
+                texture = self._agreed("materials" if noun in _BUILT else None, *seen)
+                sightings.append(Sighting(noun, [box], None, [], *texture))
+            elif max(in_box, in_whole[index]) < 0:
+                absent.add(noun)
+        return sightings, absent
 
     def find_on(self, photo: Photo, owners: Mapping[str, Box]) -> dict[str, Box]:
         """Where each thing lies that people said its owner has: "red shirt", on that person."""
@@ -152,11 +183,19 @@ class Observer:
         scores = self._siglip[words] @ (embedding - self._usual[kind])
         return (scores - scores.mean()) / scores.std()
 
-    def _colors(self, owlvit: np.ndarray, siglip: np.ndarray) -> tuple[str, list[str]] | None:
-        first = np.argsort(-(self._owlvit["colors"] @ owlvit))
-        second = np.argsort(-self._second_opinion("colors", siglip))
-        others = [COLORS[index] for index in first[3:] if index in second[3:]]
-        return (COLORS[first[0]], others) if first[0] == second[0] else None
+    def _agreed(
+        self, kind: str | None, owlvit: np.ndarray, siglip: np.ndarray
+    ) -> tuple[str | None, list[str]]:
+        """The word of that list which both encoders put first, and those that both rule out."""
+        if kind is None:
+            return None, []
+        # Every box has a colour, but few have a texture that stands out from the usual.
+        usual, least = (0, 0) if kind == "colors" else (self._usual["owlvit"], _STANDS_OUT)
+        words, scores = self._looks[kind], self._second_opinion(kind, siglip)
+        first, second = np.argsort(-(self._owlvit[kind] @ (owlvit - usual))), np.argsort(-scores)
+        if first[0] != second[0] or scores.max() < least:
+            return None, []
+        return words[first[0]], [words[index] for index in first[3:] if index in second[3:]]
 
 
 def _centred(rows: Sequence[np.ndarray]) -> Float[np.ndarray, "B C"]:

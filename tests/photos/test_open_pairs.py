@@ -33,6 +33,9 @@ class AllSeeing:
         absent = set(ABOVE + BELOW) - set(photo.things)
         return seen, absent - {"flag"}, absent & {"flag"}
 
+    def look_behind(self, photo):
+        return [], set()
+
     def find_on(self, photo, owners):
         return dict.fromkeys(owners, HIGH)
 
@@ -78,6 +81,23 @@ def test_a_garment_with_an_article_is_boxed_apart_from_its_wearer():
     for true, false in shirts:
         assert (true.query[1:], true.box) == (said[true.photo.key][2:], HIGH)
         assert false.query[1:] != true.query[1:]
+
+
+def test_a_backdrop_and_its_material_are_false_only_where_they_were_ruled_out():
+    shown = [("brick", "wall"), ("wooden", "floor")]
+
+    class Behind(AllSeeing):
+        def look_behind(self, photo):
+            (texture, noun), (other, absent) = shown[photo.key % 2], shown[1 - photo.key % 2]
+            return [Sighting(noun, [LOW], None, [], texture, [other])], {absent}
+
+    rows = [Record(Room(key), ("it",), HIGH, "train") for key in range(40)]
+    made = [x for x in open_pairs(rows, {}, Behind(), 0) if x[0].query[-1] in ("wall", "floor")]
+    assert {x.attribute_type for _, x in made} == {AttributeType.HEAD_NOUN, AttributeType.GENERIC}
+    for true, false in made:
+        fitting = {"a", "the", *shown[true.photo.key % 2]}
+        assert true.box == LOW and set(true.query) <= fitting
+        assert set(false.query) - fitting == {false.query[false.attribute_index]}
 
 
 def test_balancing_drops_a_word_that_is_only_ever_false():
