@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crec_jax.families.photos.chunks import chunks_of
+from crec_jax.families.photos.chunks import chunks_of, is_name
 from crec_jax.inference.phrases import is_understood, phrases_of
 from input_pipeline.text import split_words
 
@@ -99,3 +99,9 @@ def test_known_words_must_name_something(text, is_enough):
 )
 def test_chunks_name_one_thing_each(text, chunks):
     assert [chunk.text for chunk in chunks_of(split_words(text))] == chunks
+
+
+def test_a_bare_name_is_one_word_or_an_article_and_one_chunk():
+    names = ["glasses", "a red shirt", "her hair", "the black and white dog"]
+    others = ["red shirt", "left dog", "the left dog", "a man in red", "a dog running", "the", ""]
+    assert [text for text in names + others if is_name(split_words(text))] == names

@@ -50,6 +50,16 @@ def chunks_of(words: Words) -> list[Chunk]:
     return [Chunk(start, stop, prompt(" ".join(words[start:stop]))) for start, stop in runs]
 
 
+def is_name(words: Words) -> bool:
+    """Whether a query only names a thing: "a red shirt", "glasses".
+
+    "Red shirt" doesn't, since in RefCOCO that is its wearer.
+    """
+    start = int(len(words) > 1)
+    is_whole = [chunk[:2] for chunk in chunks_of(words)] == [(start, len(words))]
+    return is_whole and (not start or words[0] in FUNCTION_WORDS)
+
+
 def prompt(name: str) -> str:
     """With an article, OWL-ViT tells present things from absent ones better."""
     return f"a {name}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crec_jax.families.photos.chunks import chunks_of
+from crec_jax.families.photos.chunks import chunks_of, is_name
 from crec_jax.storage.cache import PhotoStore
 from input_pipeline.boxes import Frame
 from input_pipeline.featurizer import Arrays, View
@@ -80,6 +80,7 @@ class CachedFeaturizer:
         return {
             "chunk": embedding,
             "chunk_number": number,
+            "is_name": np.array(list(map(is_name, queries)), bool),
             "tuned": word_row,
             "chunk_tuned": chunk_row,
         }

@@ -184,15 +184,16 @@ class Head(nn.Module):
         log_shares = nn.log_softmax(scores)
         shares = jnp.exp(log_shares)
         target = (shares[..., None] * x).sum(2)
-        # Two boxes on one object split its share, and must not lose to a third for that.
-        support = (shares[:, :, None] @ scene.agreement)[:, :, 0]
-        support = (1 - _OWN_SUPPORT) * support + _OWN_SUPPORT * shares
-        member_logits = None
+        support, member_logits = _support(shares, scene.agreement), None
         if self.num_proposals:
             lead = jax.lax.stop_gradient(scores - scores.max(-1, keepdims=True)).clip(-12)
             standing = jnp.stack([lead / 4, jax.lax.stop_gradient(support)], -1)
             members = TwoLayers(self.pair_width, 1, name="members")
             member_logits = members(jnp.concatenate([x, standing], -1))[..., 0] + lead / 2
+            # A bare name needs no comparing, and the proposer's pick owes nothing to the looks
+            # that training showed. Where the two differ, neither box is sure.
+            second = _support(nn.softmax(prior), scene.agreement)
+            support = jnp.where(query["is_name"][..., None], (support + second) / 2, support)
         return Outputs(
             boxes=jnp.broadcast_to(scene.boxes, (*shares.shape, 4)),
             box_logits=jnp.log(support + 1e-9) - jnp.log1p(-support),
@@ -236,3 +237,10 @@ class Head(nn.Module):
         cues += list(jnp.einsum("pqlnk,pqljk->jpqln", around, asked))
         prior = jnp.take_along_axis(scores, scene.detection, -1)
         return scene, cues, prior, (photo["boxes"], scores)
+
+
+def _support(
+    shares: Float[Array, "P Q N"], agreement: Float[Array, "P R N N"]
+) -> Float[Array, "P Q N"]:
+    """Two boxes on one object split its share, and must not lose to a third for that."""
+    return (1 - _OWN_SUPPORT) * (shares[:, :, None] @ agreement)[:, :, 0] + _OWN_SUPPORT * shares
