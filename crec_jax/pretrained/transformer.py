@@ -79,7 +79,8 @@ def with_kernels_in(dtype: DTypeLike, params: Params) -> Params:
 
     def place(path: Any, x: np.ndarray) -> Array:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        return jax.device_put(x.astype(dtype) if "/block" in name and x.ndim == 2 else x)
+        is_matrix = "/block" in name and x.ndim == 2
+        return jax.device_put(x.astype(dtype, copy=False) if is_matrix else x)
 
     return jax.tree.map_with_path(place, params)
 

@@ -72,7 +72,6 @@ class ImageEncoders:
         self, images: Sequence[Image.Image], names: Float[np.ndarray, "B C"]
     ) -> list[Arrays]:
         """The features of upright RGB photos. `names` embeds `object_names`."""
-        tower, _ = self._image_tower
         is_batched = devices.target().platform != "cpu" and len(images) > 1
         size, features = _ACCELERATOR_BATCH if is_batched else 1, {}
         for side in set(self._sides):
@@ -80,6 +79,7 @@ class ImageEncoders:
             for start in range(0, len(mine), size):
                 batch = [images[i] for i in (mine[start:] * size)[:size]]
                 detections = self._detect(_stretch(batch, side))
+                tower, _ = self._image_tower  # The first time, it loads while the detector runs.
                 tokens = self._tokens(_stretch(batch, tower.grid * tower.patch))
                 for row, index in enumerate(mine[start : start + size]):
                     found = owlvit.Detections(*(np.asarray(x)[row] for x in detections))  # type: ignore[arg-type]

@@ -123,15 +123,13 @@ class PhotosFamily:
     ) -> None:
         """Runs the encoders on the photos, words and chunks that they haven't seen."""
         features, is_known = self.features, self.featurizer.is_known
-        features.add_photos(photos, store)
         read = {query[: self.config.data.max_words] for query in queries}
         if store:  # As training will have them.
             read |= {query[: self.training_featurizer.max_words] for query in read}
             read |= set(map(mirror_words, read))
         words = {word for query in read for word in query}
         chunks = {chunk.text for query in read for chunk in chunks_of(query) if self.gives_several}
-        features.add_texts("owlvit", words | chunks, store)
-        features.add_texts("siglip", words, store)
+        features.add(photos, {"owlvit": words | chunks, "siglip": words}, store)
         for word in words - is_known.keys():
             is_known[word] = word in self.vocabulary or features.text_encoders.can_read(word)
 

@@ -1,8 +1,9 @@
 """Running the frozen encoders on whatever they haven't seen, and keeping what they give."""
 
+import concurrent.futures
 import functools
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +41,24 @@ class Features:
             user_cache("photos", _digest(models, config.image_side, described))
         )
         self.embeddings: dict[str, texts.Embeddings] = {name: {} for name in ENCODERS}
+
+    def add(
+        self, photos: Sequence[Photo], wanted: Mapping[str, Collection[str]], store: bool
+    ) -> None:
+        """Makes sure of these photos, and of each encoder's texts."""
+
+        def add_texts() -> None:
+            for encoder, each in wanted.items():
+                self.add_texts(encoder, each, store)
+
+        if store:  # This can take hours, and Ctrl-C can't stop a thread.
+            self.add_photos(photos, store)
+            add_texts()
+            return
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # Python's work beside the device's.
+            pending = pool.submit(add_texts)
+            self.add_photos(photos, store)
+            pending.result()
 
     def add_texts(self, encoder: str, wanted: Collection[str], store: bool) -> None:
         """Makes sure that `embeddings[encoder]` has these."""
