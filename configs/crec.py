@@ -142,7 +142,7 @@ def scenes_long(config: ConfigDict) -> None:
 
 
 def without_scenes(config: ConfigDict) -> None:
-    """Turns the scenes off, with what only they use."""
+    """Turns the scenes off, and with them the word evidence that the paper lacks."""
     config.scenes.update(train=0, anchor_share=0.0)
     config.model.word_evidence = False
 
@@ -183,11 +183,10 @@ def pretrained(config: ConfigDict) -> None:
         dropout=0.1,
         attention_dropout=0.1,
         width=64,
-        word_head=True,
+        word_evidence=True,
     )
-    config.loss.word_weight = 0.0
     config.optimizer.update(learning_rate=5e-3, weight_decay=0.1)
-    config.train.update(epochs=(40.0, 2.0), checkpoint_every=1000)
+    config.train.update(epochs=(36.0, 14.0), checkpoint_every=1000)
     config.eval.update(photos_per_device=8, queries_per_device=32)
 
 
