@@ -67,7 +67,7 @@ class Observer:
         places = [place.split()[-1] for place in lists["places"]]
         actions = [action.split()[0] for action in lists["actions"]]
         texts = {"nouns": self.nouns, "places": places, "actions": actions}
-        looks = {"colors": COLORS} | {title: lists[title] for title in _TEXTURES.values()}
+        looks = {"colors": list(COLORS)} | {title: lists[title] for title in _TEXTURES.values()}
         texts |= looks | {"backdrops": lists["backdrops"] + self.nouns}
         family.prepare(photos, [split_words(x) for each in texts.values() for x in each])
         # COCO's names come last, as rivals: a motorcycle is not the likeliest wheelchair.
@@ -144,7 +144,7 @@ class Observer:
             seen = arrays["owlvit"][row].astype(np.float32), arrays["siglip"][row]
             in_box = self._second_opinion("backdrops", seen[1])[index]
             if in_box > _INSISTS and in_whole[index] > 0:
-                box = from_corners(frame.to_photo(boxes[row]).round(1))
+                box = from_corners(frame.to_photo(boxes[row]).round(1).tolist())
                 texture = self._agreed("materials" if noun in _BUILT else None, *seen)
                 sightings.append(Sighting(noun, [box], None, [], *texture))
             elif max(in_box, in_whole[index]) < 0:

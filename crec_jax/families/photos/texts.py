@@ -80,7 +80,7 @@ class TextEncoders:
         most = length - 1 if self._is_open else _FIRST_PIECES
         end = tokenizer.token_to_id(siglip.END)
         rows = (tokenizer.encode(text, add_special_tokens=False).ids[:most] for text in texts)
-        ids = np.array([row + [end] * (length - len(row)) for row in rows])
+        ids = np.array([(*row, *[end] * (length - len(row))) for row in rows])
         return dict(zip(texts, in_batches(apply, ids, _SIGLIP_BATCHES), strict=True))
 
     @functools.cached_property
