@@ -186,7 +186,7 @@ def pretrained(config: ConfigDict) -> None:
         word_evidence=True,
     )
     config.optimizer.update(learning_rate=5e-3, weight_decay=0.1)
-    config.train.update(epochs=(36.0, 14.0), checkpoint_every=1000)
+    config.train.update(epochs=(36.0, 6.0), checkpoint_every=1000)
     config.eval.update(photos_per_device=8, queries_per_device=32)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from crec_jax.families.crec import CRecFamily
+from crec_jax.models.outputs import DEVICE_AXIS
 from input_pipeline.vocabulary import Vocabulary
 from tests import tiny
 from tests.weights import random_variables
@@ -59,5 +60,6 @@ def test_the_verdicts_gradient_reaches_the_box_head_only_outside_training(train)
         said, _ = model.apply(variables | {"params": params}, *inputs, train, **options)
         return said.word_logits.sum()
 
-    gradients = jax.jit(jax.grad(verdict))(variables["params"])["box_head"]
+    on_one_device = jax.vmap(jax.grad(verdict), None, axis_name=DEVICE_AXIS, axis_size=1)
+    gradients = jax.jit(on_one_device)(variables["params"])["box_head"]
     assert any(np.any(x) for x in jax.tree.leaves(gradients)) != train
