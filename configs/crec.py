@@ -80,6 +80,7 @@ def defaults() -> ConfigDict:
     model.alpha_counterfactual = 0.25
     model.counterfactual_hidden = 64
     model.word_evidence = True  # Not in the paper: each word is also sought in the whole photo.
+    model.detector_evidence = False  # Nor this: the verdict reads OWL-ViT's score for each word.
     model.word_head = False  # Not in the paper: names the wrong word, and changes nothing else.
 
     config.loss = loss = ConfigDict()
@@ -184,9 +185,10 @@ def pretrained(config: ConfigDict) -> None:
         attention_dropout=0.1,
         width=64,
         word_evidence=True,
+        detector_evidence=True,
     )
     config.optimizer.update(learning_rate=5e-3, weight_decay=0.1)
-    config.train.update(epochs=(36.0, 6.0), checkpoint_every=1000)
+    config.train.update(epochs=(56.0, 6.0), checkpoint_every=1000)
     config.eval.update(photos_per_device=8, queries_per_device=32)
 
 

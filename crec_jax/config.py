@@ -21,6 +21,7 @@ _ADDED = {
     "model.backbone": "cspdarknet",
     "model.attention_dropout": 0.0,
     "model.cache_features": False,
+    "model.detector_evidence": False,
     "model.feature_dropout": 0.0,
     "model.word_evidence": False,
     "model.word_head": False,

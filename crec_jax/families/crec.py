@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from crec_jax.devices import compute_dtype
 from crec_jax.families.detections import DetectionFeaturizer, FrozenTower
-from crec_jax.models.backbones import build_backbone
+from crec_jax.models.backbones import Backbone, build_backbone
 from crec_jax.models.backbones.owlvit import OwlVit
 from crec_jax.models.binding import Design
 from crec_jax.models.crec import CRec
@@ -78,6 +78,8 @@ class CRecFamily:
         model = self.config.model
         fields = {f.name: model[f.name] for f in dataclasses.fields(CRec) if f.name in model}
         fields.update(backbone=build_backbone(model), word_width=self.word_width)
+        if model.detector_evidence:
+            _check_alignment(fields["backbone"], self.word_width)
         return CRec(
             **fields,
             vocabulary_size=len(self.vocabulary),
@@ -154,6 +156,14 @@ def _check_sizes(config: ConfigDict) -> None:
             raise InputError(
                 f"config.data.image_size is {side}; this backbone takes {largest} at most."
             )
+
+
+def _check_alignment(backbone: Backbone, word_width: int) -> None:
+    if not isinstance(backbone, OwlVit) or word_width != backbone.tower.text_width:
+        raise InputError(
+            "config.model.detector_evidence needs the owlvit backbone, and word vectors as wide as "
+            "its own. Give --config.model.detector_evidence=False to use others."
+        )
 
 
 def _check_cache(config: ConfigDict) -> None:

@@ -11,7 +11,14 @@ from crec_jax.models.backbones import Backbone
 from crec_jax.models.binding import Binding, Design, bind_query, with_coverage
 from crec_jax.models.convolution import Maps
 from crec_jax.models.fusion import DualBranchFusion, mean_over_words
-from crec_jax.models.heads import BoxHead, CounterfactualHead, WordEvidence, WordHead, decode_grid
+from crec_jax.models.heads import (
+    BoxHead,
+    CounterfactualHead,
+    DetectorEvidence,
+    WordEvidence,
+    WordHead,
+    decode_grid,
+)
 from crec_jax.models.language import TextEncoder
 from crec_jax.models.layers import ConvUnit
 from crec_jax.models.neck import EarlyFusion, Neck
@@ -38,6 +45,7 @@ class CRec(nn.Module):
     word_head: bool
     dtype: jnp.dtype
     design: Design | None = None  # Of the binding module.
+    detector_evidence: bool = False
 
     def setup(self) -> None:
         self.project = [ConvUnit(self.width) for _ in self.backbone.strides]
@@ -61,6 +69,7 @@ class CRec(nn.Module):
         self.box_head = BoxHead()
         self.counterfactual_head = CounterfactualHead(self.counterfactual_hidden)
         self.evidence = WordEvidence() if self.word_evidence else None
+        self.detected = DetectorEvidence(self.width) if self.detector_evidence else None
         self.blame = WordHead(self.counterfactual_hidden) if self.word_head else None
         self.contrast = nn.Dense(self.text_width)
         self.binding = Binding(self.design) if self.design else None
@@ -82,6 +91,8 @@ class CRec(nn.Module):
         maps = [project(x, train) for project, x in zip(self.project, given, strict=True)]
         if self.binding:
             maps = with_coverage(maps, photo)
+        if self.detected:
+            maps[0] = jnp.concatenate([given[0][..., : self.word_width], maps[0]], -1)
         if self.backbone.gives_boxes:
             maps[-1] = jnp.concatenate([maps[-1], given[-1][..., -4:]], -1)
         return maps
@@ -98,6 +109,9 @@ class CRec(nn.Module):
         unbound, streams, start = text, None, None
         if self.backbone.gives_boxes:
             features, start = [*features[:-1], features[-1][..., :-4]], features[-1][..., -4:]
+        if self.detected:
+            patches, finest = jnp.split(features[0], [self.word_width], -1)
+            features = [finest, *features[1:]]
         if self.binding:
             features, text, words, streams = bind_query(self.binding, features, text, words)
         maps = [fuse(x, text, train) for fuse, x in zip(self.early, features, strict=True)]
@@ -110,10 +124,13 @@ class CRec(nn.Module):
             raw += jnp.pad(start[:, None], [(0, 0)] * 4 + [(0, 1)])  # The confidence has none.
         boxes, box_logits, cells = decode_grid(raw, self.backbone.strides[-1])
         for_words, blame = fused.for_words, None
+        # The verdict's loss must not move the box, but attributions need the whole gradient.
+        chosen = jax.lax.stop_gradient(box_logits) if train else box_logits
         if self.evidence:
-            # The verdict's loss must not move the box, but attributions need the whole gradient.
-            chosen = jax.lax.stop_gradient(box_logits) if train else box_logits
             for_words += self.evidence(features[-1], words, chosen)
+        if self.detected:
+            vectors = jnp.take(self.text.variables["params"]["words"]["embedding"], tokens, 0)
+            for_words += self.detected(patches, vectors, boxes / self.backbone.strides[0], chosen)
         if self.blame:
             blame = self.blame(for_words, features[-1], words, text, box_logits)
         return Outputs(

@@ -1,4 +1,4 @@
-"""The box head and the counterfactual head, which share nothing, and two aids to the latter."""
+"""The box head and the counterfactual head, which share nothing, and aids to the latter."""
 
 import flax.linen as nn
 import jax
@@ -10,6 +10,7 @@ from crec_jax.models.layers import ConvUnit, largest
 
 _MAX_LOG_SIZE = 10.0  # Keeps exp, and the areas built on it, finite.
 _EVIDENCE_HEADS, _EVIDENCE_WIDTH = 4, 8
+_COSINE_GAIN = 20
 
 
 class BoxHead(nn.Module):
@@ -65,6 +66,36 @@ class WordEvidence(nn.Module):
         # From zero, so that it can join a trained model without changing its answers.
         out = nn.Dense(width, dtype=fits.dtype, kernel_init=nn.initializers.zeros, name="out")
         return out(fits * _EVIDENCE_WIDTH**-0.5)
+
+
+class DetectorEvidence(nn.Module):
+    """Each word's cosine with a detector's patches, in the chosen box and out. Not in the paper.
+
+    The detector has learnt from millions of photos what fusion must learn from the user's.
+    """
+
+    width: int
+
+    @nn.compact
+    def __call__(
+        self,
+        patches: Float[Array, "P H W C"],
+        vectors: Float[Array, "P Q L C"],
+        boxes: Float[Array, "P Q N 4"],
+        box_logits: Float[Array, "P Q N"],
+    ) -> Float[Array, "P Q L width"]:
+        """`boxes` are measured in patches. The embeddings' entries are of order 1."""
+        products = jnp.einsum("pqlc,phwc->pqlhw", vectors.astype(patches.dtype), patches)
+        scores = (
+            jax.lax.collapse(products, 3).astype(jnp.float32) * _COSINE_GAIN / patches.shape[-1]
+        )
+        centres = jnp.indices(patches.shape[1:3])[::-1].reshape(2, -1).T + 0.5
+        holds = ((boxes[..., None, :2] < centres) & (centres < boxes[..., None, 2:])).all(-1)
+        inside = (nn.softmax(box_logits)[..., None] * holds).sum(2)[:, :, None] + 1e-3
+        fits = [largest(scores, -1), largest(scores + jnp.log(inside), -1)]
+        fits += [scores.mean(-1), (scores * inside).sum(-1) / inside.sum(-1)]
+        out = nn.Dense(self.width, kernel_init=nn.initializers.zeros, name="out")
+        return out(jnp.stack(fits, -1)).astype(patches.dtype)
 
 
 class WordHead(nn.Module):

@@ -38,6 +38,7 @@ def configure(tower, tmp_path, monkeypatch):
     monkeypatch.setenv("CREC_CACHE", str(tmp_path / "cache"))
     own = [f"model.backbone_weights={tower[0]}", "model.word_vectors=learned", "model.scales=2"]
     own += ["data.workers=0", "data.max_words=8", "data.holdout=0", "train.num_steps=2"]
+    own += ["model.word_width=8"]  # As the tower's.
     return lambda preset, *more: load_config(
         f"configs/crec.py:{preset}", [*tiny.OVERRIDES, *own, *more]
     )
@@ -49,7 +50,7 @@ def saved(path, pixels):
 
 
 def family_of(config):
-    return CRecFamily(config, Vocabulary("ab"), 4)
+    return CRecFamily(config, Vocabulary("ab"), 8)
 
 
 def test_cached_or_not_each_cell_starts_from_the_detectors_own_box(tower, configure, tmp_path):
@@ -143,10 +144,11 @@ def test_fine_tuning_moves_the_published_tower_at_its_own_rate(configure, tmp_pa
         ("binding.kind=full", "need config.binding.kind=none"),
         ("model.scales=3", "of 1 or 2"),
         ("model.backbone_weights=", "hub name or folder"),
+        ("model.word_width=4", "word vectors as wide as its own"),
         ("data.image_size=12", "a multiple of 8"),
         ("data.image_size=24", "takes 16 at most"),
     ],
 )
 def test_what_the_backbone_cannot_do_is_refused(configure, override, message):
     with pytest.raises(InputError, match=message):
-        CRecFamily.create(configure("pretrained", override), [], None)
+        _ = CRecFamily.create(configure("pretrained", override), [], None).model
