@@ -53,6 +53,7 @@ class _Seen(NamedTuple):
     belongings: dict[str, Box]  # "Red shirt", as people wrote it.
     backdrops: list[Sighting]
     absent_backdrops: set[str]
+    suspected: set[str]  # Where COCO's boxes rule one of these out, it is a hard negative.
 
 
 def open_pairs(
@@ -67,11 +68,11 @@ def open_pairs(
         found = instances.get(photo.key) or PhotoInstances(photo.size(), [])  # type: ignore[arg-type]
         known = _annotated(found, photo.size()), *observer.look(photo), concepts_of(rows, found)
         places, belongings = observer.rank_places(photo), observer.find_on(photo, _owners(rows))
-        behind = observer.look_behind(photo)
-        photos.append(_Seen(rows[0], photo.size(), *known, places, belongings, *behind))
+        rest = *observer.look_behind(photo), observer.suspect(photo)
+        photos.append(_Seen(rows[0], photo.size(), *known, places, belongings, *rest))
     writer = _Writer(photos, observer, random.Random(seed))
     makers = [writer.names, writer.belongings, writer.backdrops, writer.textures]
-    makers += [writer.captions, writer.relations]
+    makers += [writer.two_colors, writer.captions, writer.relations]
     return [pair for seen in photos for make in makers for pair in make(seen) if pair]
 
 
@@ -153,6 +154,18 @@ class _Writer:
             template = f"{self._article(thing.noun, ('a', 'a', 'the')) or 'the'} {{}} {thing.noun}"
             false = self._lend("texture", thing.texture, thing.other_textures.__contains__)
             yield _pair(seen, thing.boxes, template, thing.texture, false, AttributeType.GENERIC)
+
+    def two_colors(self, seen: _Seen) -> Iterator[Pair | None]:
+        """In "a black and white dog", neither colour need be the main one."""
+        rng = self._rng
+        for thing in self._some([x for x in seen.sighted if x.two_colors], 1):
+            color, other = rng.sample(thing.two_colors, 2)
+            both = " and ".join(rng.sample(["{}", other], 2))
+            template = (
+                f"{self._article(thing.noun, ('a', 'a', 'the')) or 'the'} {both} {thing.noun}"
+            )
+            false = self._lend("color", color, thing.other_colors.__contains__)
+            yield _pair(seen, thing.boxes, template, color, false, AttributeType.COLOR)
 
     def captions(self, seen: _Seen) -> Iterator[Pair | None]:
         """Sentences: who, with what, doing what, and where."""
@@ -274,7 +287,8 @@ class _Writer:
             return bool(is_judged) and concept not in seen.concepts
 
         is_plural = self._kinds.get(noun) == "worn in pairs"
-        return self._lend(f"noun {is_plural} {_is_being(noun)}", noun, is_absent, seen.mistaken)
+        hard = seen.mistaken | seen.suspected
+        return self._lend(f"noun {is_plural} {_is_being(noun)}", noun, is_absent, hard)
 
     def _lend(
         self, kind: str, true: str, is_false: Callable[[str], bool], hard: Container[str] = ()

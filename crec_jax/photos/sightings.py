@@ -13,6 +13,7 @@ from scipy import special
 from crec_jax.families.photos.chunks import prompt
 from crec_jax.families.photos.encoders import object_names
 from crec_jax.families.photos.family import PhotosFamily
+from crec_jax.families.photos.scene import unit
 from input_pipeline.boxes import Box, from_corners, inside, iou
 from input_pipeline.records import Photo
 from input_pipeline.text import split_words
@@ -45,6 +46,7 @@ class Sighting(NamedTuple):
     # The same for its material or, if it is worn, its pattern.
     texture: str | None = None
     other_textures: Sequence[str] = ()
+    two_colors: Sequence[str] = ()  # Where both encoders put the same two first.
 
 
 @functools.cache
@@ -81,10 +83,11 @@ class Observer:
             name: np.array([known["owlvit"][x] for x in each], np.float32)
             for name, each in prompts.items()
         }
-        self._siglip = {
-            name: _centred([np.mean([known["siglip"][w] for w in x.split()], 0) for x in each])
+        siglip = {
+            name: np.array([np.mean([known["siglip"][w] for w in x.split()], 0) for x in each], "f")
             for name, each in texts.items()
         }
+        self._siglip = {name: np.asarray(unit(x - x.mean(0))) for name, x in siglip.items()}
         some = [self._featurizer.view(photo, None).arrays for photo in photos[:200]]
         self._usual = {
             name: np.mean([x[name][:32].mean(0, np.float32) for x in some], 0)
@@ -116,7 +119,8 @@ class Observer:
                 noun, seen = self.nouns[index], (owlvit[row], arrays["siglip"][row])
                 color = self._agreed("colors" if len(rows) == 1 else None, *seen)
                 texture = self._agreed(self._textures.get(noun) if len(rows) == 1 else None, *seen)
-                sightings.append(Sighting(noun, found, *color, *texture))
+                both = self._two_colors(*seen) if len(rows) == 1 else ()
+                sightings.append(Sighting(noun, found, *color, *texture, both))
         in_whole = self._second_opinion("nouns", arrays["whole"][0], "whole")
         is_absent = (chance < _ABSENT) & (in_whole < _INSISTS)
         is_plain = (boxes[:, 2:] - boxes[:, :2]).prod(-1) > _PLAIN_AREA
@@ -130,6 +134,14 @@ class Observer:
             ):
                 mistaken.add(self.nouns[index])
         return sightings, {self.nouns[index] for index in np.flatnonzero(is_absent)}, mistaken
+
+    def suspect(self, photo: Photo) -> set[str]:
+        """The categories that OWL-ViT may see here, rightly or not."""
+        arrays = self._featurizer.view(photo, None).arrays
+        shift, scale = arrays["shift"][:, None], arrays["scale"][:, None]
+        logits = (arrays["owlvit"] @ self._owlvit["nouns"][len(self.nouns) :].T + shift) * scale
+        chances = special.expit(logits.max(0, where=scale > 0, initial=-np.inf))
+        return {x for x, chance in zip(object_names(), chances, strict=True) if chance > _ABSENT}
 
     def look_behind(self, photo: Photo) -> tuple[list[Sighting], set[str]]:
         """The backdrops that the photo shows, and those that it doesn't. SigLIP decides."""
@@ -193,15 +205,14 @@ class Observer:
         usual, least = (0, 0) if kind == "colors" else (self._usual["owlvit"], _STANDS_OUT)
         words, scores = self._looks[kind], self._second_opinion(kind, siglip)
         first, second = np.argsort(-(self._owlvit[kind] @ (owlvit - usual))), np.argsort(-scores)
-        if first[0] != second[0] or scores.max() < least:
-            return None, []
-        return words[first[0]], [words[index] for index in first[3:] if index in second[3:]]
+        is_agreed = first[0] == second[0] and scores.max() >= least
+        ruled_out = [words[index] for index in first[3:] if index in second[3:]]
+        return words[first[0]] if is_agreed else None, ruled_out
 
-
-def _centred(rows: Sequence[np.ndarray]) -> Float[np.ndarray, "B C"]:
-    x = np.array(rows, np.float32)
-    x -= x.mean(0)
-    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+    def _two_colors(self, owlvit: np.ndarray, siglip: np.ndarray) -> list[str]:
+        opinions = self._owlvit["colors"] @ owlvit, self._second_opinion("colors", siglip)
+        first, second = (sorted(np.argsort(-x)[:2]) for x in opinions)
+        return [COLORS[index] for index in first] if first == second else []
 
 
 def _distinct(boxes: Float[np.ndarray, "T 4"], logits: Float[np.ndarray, " T"]) -> list[int]:

@@ -60,6 +60,11 @@ def is_name(words: Words) -> bool:
     return is_whole and (not start or words[0] in FUNCTION_WORDS)
 
 
+def may_be_name(words: Words) -> bool:
+    """Whether a query is a name, or would be one with an article."""
+    return is_name(words) or is_name(("a", *words))
+
+
 def prompt(name: str) -> str:
     """With an article, OWL-ViT tells present things from absent ones better."""
     return f"a {name}"

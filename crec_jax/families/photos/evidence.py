@@ -28,9 +28,15 @@ def detect(photo: Inputs, texts: Float[Array, "P Q L C"]) -> Logits:
 
 
 def of_words(
-    scene: Candidates, logits: Logits, owlvit: Array, siglip: Array, mask: Bool[Array, "P Q L 1"]
+    scene: Candidates,
+    logits: Logits,
+    owlvit: Array,
+    siglip: Array,
+    mask: Bool[Array, "P Q L 1"],
+    drift: Float[Array, "P Q L 1"] | float = 0.0,
 ) -> list[Cue]:
-    """For each word alone, given its centred embeddings."""
+    """For each word alone, given its centred embeddings. `drift` is added to OWL-ViT's logits."""
+    logits += drift
     best, own = largest(logits, -1, keepdims=True), _at_candidates(logits, scene)
     odds = jnp.exp(logits - best)
     inside, near = (jnp.log(odds @ x.mT + 1e-3) for x in (scene.inside, scene.near))
@@ -38,8 +44,8 @@ def of_words(
     salience = nn.softmax(objectness / 2)
     cues = [own / 3 + 2, (own - best) / 3 + 1, (own - objectness) / 3 + 1, inside / 2, near / 2]
     cues.append(jnp.broadcast_to(best / 2 + 2, own.shape))
-    for words, boxes in ((owlvit, scene.owlvit), (siglip, scene.siglip)):
-        cosine = _COSINE_GAIN * words @ boxes.mT
+    for words, boxes, shift in ((owlvit, scene.owlvit, drift / 3), (siglip, scene.siglip, 0)):
+        cosine = _COSINE_GAIN * words @ boxes.mT + shift
         cues += [cosine, cosine - (cosine * salience).sum(-1, keepdims=True)]
     maps = _patch_maps(scene, siglip)
     alone = jnp.log(maps @ scene.patch_weights.mT + 1e-6)
@@ -67,6 +73,13 @@ def of_photo(texts: list[Array], centred: Float[Array, "P 1 C"], whole: Array) -
     """
     views = (_COSINE_GAIN * centred, 2 * _COSINE_GAIN * whole.astype(jnp.float32))
     return [text @ view[:, None].mT for text in texts for view in views]
+
+
+def against_rivals(
+    texts: list[Array], seen: Float[Array, "P R N C"], best: Float[Array, "P R N"]
+) -> list[Cue]:
+    """How far each text falls short of the `best` noun for what SigLIP has seen."""
+    return [_COSINE_GAIN * (text @ seen.mT - best[:, :, None]) + 2 for text in texts]
 
 
 def landmarks(

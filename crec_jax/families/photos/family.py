@@ -12,7 +12,7 @@ from etils import epath
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
-from crec_jax.families.photos import chunk_map, texts
+from crec_jax.families.photos import chunk_map, rivals, texts
 from crec_jax.families.photos.chunks import chunks_of
 from crec_jax.families.photos.encoders import object_names
 from crec_jax.families.photos.features import Features
@@ -43,7 +43,7 @@ class PhotosFamily:
     _records: Sequence[Record] = ()
     _stored: epath.Path | None = None  # A workdir that may hold embeddings.
 
-    frozen = ("centres", "scene/centres", "photo_centre", "chunk_map")
+    frozen = ("centres", "scene/centres", "photo_centre", "chunk_map", "rivals")
 
     @classmethod
     def create(cls, config: ConfigDict, records: Sequence[Record], parent: Self | None) -> Self:
@@ -134,7 +134,7 @@ class PhotosFamily:
             is_known[word] = word in self.vocabulary or features.text_encoders.can_read(word)
 
     def load_pretrained(self, variables: Variables) -> Variables:
-        """Sets the frozen parts from the training data: the mean embeddings, and the chunk map."""
+        """Sets the frozen parts from the training data: mean embeddings, chunk map and rivals."""
         photos = list(by_photo(self._records))[:_CENTRE_PHOTOS]
         queries = [row.query[: self.config.data.max_words] for row in self._records]
         self.prepare(photos, queries)
@@ -151,7 +151,10 @@ class PhotosFamily:
             centres = params["photo_centre"] if name == "whole" else params["scene"]["centres"]
             centres[name] = np.mean(means, 0)
         if self.gives_several:
-            params["chunk_map"] = self._fit_chunk_map(queries, params["centres"]["siglip"])
+            centre, siglip = params["centres"]["siglip"], self.features.embeddings["siglip"]
+            params["chunk_map"] = self._fit_chunk_map(queries, centre)
+            true = (query for query, row in zip(queries, self._records, strict=True) if row.box)
+            params["rivals"] = rivals.collect(true, siglip, centre)
         return variables
 
     def localization_loss(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crec_jax.families.photos.chunks import chunks_of, is_name
+from crec_jax.families.photos.chunks import chunks_of, is_name, may_be_name
 from crec_jax.storage.cache import PhotoStore
 from input_pipeline.boxes import Frame
 from input_pipeline.featurizer import Arrays, View
@@ -81,6 +81,7 @@ class CachedFeaturizer:
             "chunk": embedding,
             "chunk_number": number,
             "is_name": np.array(list(map(is_name, queries)), bool),
+            "may_be_name": np.array(list(map(may_be_name, queries)), bool),
             "tuned": word_row,
             "chunk_tuned": chunk_row,
         }

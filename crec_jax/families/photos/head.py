@@ -9,12 +9,15 @@ from crec_jax.families.photos import evidence
 from crec_jax.families.photos.chunk_map import ChunkMap
 from crec_jax.families.photos.evidence import roll
 from crec_jax.families.photos.proposer import Proposer, propose
+from crec_jax.families.photos.rivals import Rivals
 from crec_jax.families.photos.scene import ENCODERS, Centres, Inputs, SceneEncoder, TwoLayers
 from crec_jax.models.layers import largest
 from crec_jax.models.outputs import Outputs
 
 _WORD_GAIN = 20  # Centred embeddings have length 1, and a dense layer wants entries of about 1.
 _RELATION_CUES = 3
+_DRIFT = 1.2  # In OWL-ViT's logits.
+_PROPOSER_SAY = (0.6, 0.4)  # On "a red shirt", and on "red shirt", which may mean its wearer.
 _OWN_SUPPORT = 0.1  # Breaks the tie between boxes that agree.
 
 
@@ -192,8 +195,8 @@ class Head(nn.Module):
             member_logits = members(jnp.concatenate([x, standing], -1))[..., 0] + lead / 2
             # A bare name needs no comparing, and the proposer's pick owes nothing to the looks
             # that training showed. Where the two differ, neither box is sure.
-            second = _support(nn.softmax(prior), scene.agreement)
-            support = jnp.where(query["is_name"][..., None], (support + second) / 2, support)
+            say = jnp.select([query["is_name"], query["may_be_name"]], _PROPOSER_SAY)[..., None]
+            support += say * (_support(nn.softmax(prior), scene.agreement) - support)
         return Outputs(
             boxes=jnp.broadcast_to(scene.boxes, (*shares.shape, 4)),
             box_logits=jnp.log(support + 1e-9) - jnp.log1p(-support),
@@ -228,15 +231,30 @@ class Head(nn.Module):
         summed = (number == number.mT).astype(jnp.float32) @ siglip
         chunks = ChunkMap(name="chunk_map")(summed, query["chunk"]) * (number > 0)
         [whole] = Centres(name="photo_centre")({"whole": photo["whole"]})
-        cues = evidence.of_words(scene, of_words, owlvit, siglip, mask[..., None])
-        cues += evidence.of_chunks(scene, of_chunks, chunks)
+        word_drift, chunk_drift = self._drift(query) if train else (0.0, 0.0)
+        cues = evidence.of_words(scene, of_words, owlvit, siglip, mask[..., None], word_drift)
+        cues += evidence.of_chunks(scene, of_chunks + chunk_drift, chunks)
+        at_boxes, at_whole = Rivals(name="rivals")(scene.siglip, whole[:, None])
+        cues += evidence.against_rivals([siglip, chunks], scene.siglip, at_boxes)
         in_photo = evidence.of_photo([siglip, chunks], whole, photo["whole"])
+        in_photo += evidence.against_rivals([chunks], whole[:, None], at_whole)
         cues += [jnp.broadcast_to(cue, cues[0].shape) for cue in in_photo]
         around = evidence.landmarks(scene, of_chunks, photo["boxes"])
         asked = nn.DenseGeneral((_RELATION_CUES, around.shape[-1]), name="relations")(words) / 2
         cues += list(jnp.einsum("pqlnk,pqljk->jpqln", around, asked))
         prior = jnp.take_along_axis(scores, scene.detection, -1)
         return scene, cues, prior, (photo["boxes"], scores)
+
+    @nn.nowrap
+    def _drift(self, query: Inputs) -> list[Float[Array, "P Q L 1"]]:
+        """A random bias of OWL-ViT's for or against each word and chunk, alike for texts alike.
+
+        It picked many of the training labels, so without this it would seem never to be wrong.
+        """
+        texts = [self.centres({"owlvit": query[name]})[0] for name in ("owlvit", "chunk")]
+        shape = (*texts[0].shape[:2], texts[0].shape[-1], 1)
+        bias = _DRIFT * jax.random.normal(self.make_rng("dropout"), shape)
+        return [text @ bias for text in texts]
 
 
 def _support(
