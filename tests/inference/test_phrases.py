@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crec_jax.families.photos.chunks import chunks_of, is_name
+from crec_jax.families.photos.chunks import chunks_of, is_name, may_be_name
 from crec_jax.inference.phrases import is_understood, phrases_of
 from input_pipeline.text import split_words
 
@@ -105,3 +105,4 @@ def test_a_bare_name_is_one_word_or_an_article_and_one_chunk():
     names = ["glasses", "a red shirt", "her hair", "the black and white dog"]
     others = ["red shirt", "left dog", "the left dog", "a man in red", "a dog running", "the", ""]
     assert [text for text in names + others if is_name(split_words(text))] == names
+    assert [text for text in others if may_be_name(split_words(text))] == ["red shirt"]

@@ -9,6 +9,7 @@ from crec_jax.photos.open_pairs import open_pairs
 from crec_jax.photos.sightings import Sighting, word_lists
 from crec_jax.photos.supplement import balanced
 from input_pipeline.records import AttributeType, Photo, Record
+from input_pipeline.sources.instances import Instance, PhotoInstances
 
 HIGH, LOW = (30, 0, 60, 20), (20, 70, 70, 100)
 ABOVE, BELOW = ["lamp", "flag", "mirror"], ["bucket", "barrel"]
@@ -35,6 +36,9 @@ class AllSeeing:
 
     def look_behind(self, photo):
         return [], set()
+
+    def suspect(self, photo):
+        return set()
 
     def find_on(self, photo, owners):
         return dict.fromkeys(owners, HIGH)
@@ -98,6 +102,43 @@ def test_a_backdrop_and_its_material_are_false_only_where_they_were_ruled_out():
         fitting = {"a", "the", *shown[true.photo.key % 2]}
         assert true.box == LOW and set(true.query) <= fitting
         assert set(false.query) - fitting == {false.query[false.attribute_index]}
+
+
+def test_either_of_two_colours_is_swapped_for_one_that_was_ruled_out():
+    shown = [("black", "white"), ("red", "blue")]
+
+    class Colourful(AllSeeing):
+        def look(self, photo):
+            own, other = shown[photo.key % 2], list(shown[1 - photo.key % 2])
+            return [Sighting("flag", [HIGH], None, other, two_colors=own)], set(), set()
+
+    rows = [Record(Room(key), ("it",), HIGH, "train") for key in range(40)]
+    made = open_pairs(rows, {}, Colourful(), 0)
+    assert {false.attribute_index for _, false in made} == {1, 3}
+    for true, false in made:
+        assert set(true.query[1:]) == {*shown[true.photo.key % 2], "and", "flag"}
+        assert false.query[false.attribute_index] in shown[1 - true.photo.key % 2]
+
+
+def test_a_category_that_the_detector_suspects_is_false_first_but_only_where_coco_lacks_it():
+    names = ["kite", "clock", "vase", "toaster"]
+
+    class Suspicious(AllSeeing):
+        def look(self, photo):
+            return [], set(), set()
+
+        def suspect(self, photo):
+            return {names[photo.key % 4], names[(photo.key + 1) % 4]}
+
+    rows = [Record(Room(key), ("it",), HIGH, "train") for key in range(200)]
+    boxed = {
+        key: PhotoInstances((100, 100), [Instance(key, HIGH, 1, names[key % 4], False)])
+        for key in range(200)
+    }
+    made = open_pairs(rows, boxed, Suspicious(), 0)
+    steps = collections.Counter((names.index(x.query[-1]) - x.photo.key) % 4 for _, x in made)
+    assert steps[0] == 0
+    assert steps[1] > 0.9 * len(made) > 150
 
 
 def test_balancing_drops_a_word_that_is_only_ever_false():
