@@ -27,7 +27,9 @@ _SURE, _POSSIBLE, _ABSENT = 0.25, 0.1, 0.08  # OWL-ViT's probabilities, which ru
 _AGREES, _INSISTS = 1.0, 2.5  # SigLIP's score, in standard deviations over all the nouns.
 _RIVAL_NAME = 0.4  # A box may be called anything within this of its best logit.
 _RIVAL_BOX = 0.8  # And a name goes to every box within this of its best one.
-_DENIES, _OUTBID = 0.8, 0.6  # SigLIP's score for a look-alike, and the lead of a better name.
+# SigLIP's score for a look-alike. Of COCO's categories that fail so, 8% are there all the same.
+_DENIES = 1.5
+_OUTBID = 0.6  # The lead of a better name, without which a sure box stands.
 _STANDS_OUT = 1.6  # SigLIP's score for a texture.
 _MIN_AREA = 0.001
 _BACKDROP_AREA = 0.08
@@ -128,7 +130,7 @@ class Observer:
         for index in np.flatnonzero((chance >= _ABSENT) & (in_whole < _AGREES)):
             if all(
                 is_plain[row]
-                and logits[row, index] < logits[row].max() - _OUTBID
+                and (chance[index] < _SURE or logits[row, index] < logits[row].max() - _OUTBID)
                 and self._second_opinion("nouns", arrays["siglip"][row])[index] < _DENIES
                 for row in np.flatnonzero(special.expit(logits[:, index]) >= _ABSENT)
             ):
