@@ -101,7 +101,7 @@ class Reading:
                 if not (is_rejected and part.phrase.number):
                     worst = self.words[part.phrase.number_place]
         found, picked = probability >= threshold, self._pick(calibration, top_k)
-        boxes, scores = [box for box, _ in picked], [min(p, probability) for _, p in picked]
+        boxes, scores = [box for box, _ in picked], [p * probability for _, p in picked]
         return Result(
             query=self.query,
             found=found,

@@ -37,7 +37,7 @@ def of_words(
 ) -> list[Cue]:
     """For each word alone, given its centred embeddings. `drift` is added to OWL-ViT's logits."""
     logits += drift
-    best, own = largest(logits, -1, keepdims=True), _at_candidates(logits, scene)
+    best, own = largest(logits, -1, keepdims=True), at_candidates(logits, scene)
     odds = jnp.exp(logits - best)
     inside, near = (jnp.log(odds @ x.mT + 1e-3) for x in (scene.inside, scene.near))
     objectness = scene.objectness[:, :, None]
@@ -59,7 +59,7 @@ def of_words(
 
 def of_chunks(scene: Candidates, logits: Logits, siglip: Array) -> list[Cue]:
     """For each word's whole chunk, given its centred embedding."""
-    best, own = largest(logits, -1, keepdims=True), _at_candidates(logits, scene)
+    best, own = largest(logits, -1, keepdims=True), at_candidates(logits, scene)
     cosine = _COSINE_GAIN * siglip @ scene.siglip.mT
     in_patches = jnp.log(_patch_maps(scene, siglip) @ scene.patch_weights.mT + 1e-6)
     cues = [own / 3 + 2, (own - best) / 3 + 1, jnp.broadcast_to(best / 2 + 2, own.shape)]
@@ -93,7 +93,7 @@ def landmarks(
     logits = jax.lax.stop_gradient(logits)
     best = jax.vmap(lambda boxes, index: boxes[index])(detections, logits.argmax(-1))
     from_best = geometry.Pairs(scene.found_boxes, best).relations().transpose(0, 1, 4, 3, 2)
-    shares = nn.softmax(_at_candidates(logits, scene))
+    shares = nn.softmax(at_candidates(logits, scene))
     from_likely = jnp.einsum("pqknm,pqlm->pqlnk", scene.relations, shares)
     return jnp.concatenate([from_best, from_likely], -1)
 
@@ -103,7 +103,8 @@ def roll(x: Float[Array, "P Q L C"], places: int) -> Float[Array, "P Q L C"]:
     return jax.lax.pad(x, 0.0, [(0, 0, 0), (0, 0, 0), (places, -places, 0), (0, 0, 0)])
 
 
-def _at_candidates(logits: Logits, scene: Candidates) -> Cue:
+def at_candidates(logits: Logits, scene: Candidates) -> Cue:
+    """Of all the detections' logits, the candidates'."""
     return jnp.take_along_axis(logits, scene.detection[:, :, None], -1, mode="promise_in_bounds")
 
 

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from crec_jax.families.photos import evidence
+from crec_jax.families.photos import evidence, votes
 from crec_jax.families.photos.chunk_map import ChunkMap
 from crec_jax.families.photos.evidence import roll
 from crec_jax.families.photos.proposer import Proposer, propose
@@ -17,8 +17,6 @@ from crec_jax.models.outputs import Outputs
 _WORD_GAIN = 20  # Centred embeddings have length 1, and a dense layer wants entries of about 1.
 _RELATION_CUES = 3
 _DRIFT = 1.2  # In OWL-ViT's logits.
-_PROPOSER_SAY = (0.6, 0.4)  # On "a red shirt", and on "red shirt", which may mean its wearer.
-_OWN_SUPPORT = 0.1  # Breaks the tie between boxes that agree.
 
 
 class Context(nn.Module):
@@ -169,7 +167,7 @@ class Head(nn.Module):
         sentence = (nn.softmax(nn.Dense(1)(words), 2, where=mask) * words).sum(2, keepdims=True)
 
         if self.num_proposals:
-            scene, cues, prior, proposals = self._search(photo, query, words, train)
+            scene, cues, prior, pick, proposals = self._search(photo, query, words, train)
         else:
             scene = self.scene(photo, jnp.zeros((len(mask), 1, 0), jnp.int32), train)
             logits = evidence.detect(photo, query["owlvit"].astype(jnp.float32))
@@ -187,16 +185,13 @@ class Head(nn.Module):
         log_shares = nn.log_softmax(scores)
         shares = jnp.exp(log_shares)
         target = (shares[..., None] * x).sum(2)
-        support, member_logits = _support(shares, scene.agreement), None
+        support, member_logits = votes.support(shares, scene), None
         if self.num_proposals:
             lead = jax.lax.stop_gradient(scores - scores.max(-1, keepdims=True)).clip(-12)
             standing = jnp.stack([lead / 4, jax.lax.stop_gradient(support)], -1)
             members = TwoLayers(self.pair_width, 1, name="members")
             member_logits = members(jnp.concatenate([x, standing], -1))[..., 0] + lead / 2
-            # A bare name needs no comparing, and the proposer's pick owes nothing to the looks
-            # that training showed. Where the two differ, neither box is sure.
-            say = jnp.select([query["is_name"], query["may_be_name"]], _PROPOSER_SAY)[..., None]
-            support += say * (_support(nn.softmax(prior), scene.agreement) - support)
+            support = votes.support(votes.with_encoders(shares, pick, scene, query), scene)
         return Outputs(
             boxes=jnp.broadcast_to(scene.boxes, (*shares.shape, 4)),
             box_logits=jnp.log(support + 1e-9) - jnp.log1p(-support),
@@ -214,7 +209,7 @@ class Head(nn.Module):
 
     @nn.nowrap
     def _search(self, photo: Inputs, query: Inputs, words: Array, train: bool) -> tuple:
-        """The query's own candidates, with their cues and the proposer's scores."""
+        """The query's own candidates, with their cues, and the proposer's and encoders' views."""
         tune, mask = Tuning(self.num_tuned, name="tuning"), query["is_word"]
         texts = tune(query["owlvit"], query["tuned"]), tune(query["chunk"], query["chunk_tuned"])
         of_words, of_chunks = (evidence.detect(photo, x) for x in texts)
@@ -243,7 +238,10 @@ class Head(nn.Module):
         asked = nn.DenseGeneral((_RELATION_CUES, around.shape[-1]), name="relations")(words) / 2
         cues += list(jnp.einsum("pqlnk,pqljk->jpqln", around, asked))
         prior = jnp.take_along_axis(scores, scene.detection, -1)
-        return scene, cues, prior, (photo["boxes"], scores)
+        subject = is_subject / is_subject.sum(-1, keepdims=True).clip(1)
+        own = (evidence.at_candidates(of_chunks, scene), chunks @ scene.siglip.mT)
+        pick = votes.encoders_pick(prior, *((subject[..., None] * x).sum(2) for x in own))
+        return scene, cues, prior, pick, (photo["boxes"], scores)
 
     @nn.nowrap
     def _drift(self, query: Inputs) -> list[Float[Array, "P Q L 1"]]:
@@ -255,10 +253,3 @@ class Head(nn.Module):
         shape = (*texts[0].shape[:2], texts[0].shape[-1], 1)
         bias = _DRIFT * jax.random.normal(self.make_rng("dropout"), shape)
         return [text @ bias for text in texts]
-
-
-def _support(
-    shares: Float[Array, "P Q N"], agreement: Float[Array, "P R N N"]
-) -> Float[Array, "P Q N"]:
-    """Two boxes on one object split its share, and must not lose to a third for that."""
-    return (1 - _OWN_SUPPORT) * (shares[:, :, None] @ agreement)[:, :, 0] + _OWN_SUPPORT * shares
