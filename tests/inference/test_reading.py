@@ -40,6 +40,11 @@ def test_each_object_gets_one_box(query, boxes):
     assert found.box_probability == found.scores[0] <= found.probability
 
 
+def test_a_box_is_right_only_if_something_fits_and_it_is_that_thing():
+    certain, even = (result("a dog", logit=logit) for logit in (-30.0, 0.0))
+    assert even.box_probability == pytest.approx(certain.box_probability / 2)
+
+
 @pytest.mark.parametrize(("query", "word"), [("three dogs", "three"), ("no dog", "no")])
 def test_a_wrong_number_is_named(query, word):
     found = result(query)
