@@ -104,5 +104,6 @@ def test_chunks_name_one_thing_each(text, chunks):
 def test_a_bare_name_is_one_word_or_an_article_and_one_chunk():
     names = ["glasses", "a red shirt", "her hair", "the black and white dog"]
     others = ["red shirt", "left dog", "the left dog", "a man in red", "a dog running", "the", ""]
+    others += ["wearing glasses", "near tree", "in red"]
     assert [text for text in names + others if is_name(split_words(text))] == names
     assert [text for text in others if may_be_name(split_words(text))] == ["red shirt"]

@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 from input_pipeline.text import Words
 
-FUNCTION_WORDS = frozenset(
+_DETERMINERS = frozenset(
     """a an the this that these those some any another other each every all both his her its their
-    my your our he she it they them him who whose which is are was were be being been has have
+    my your our""".split()  # noqa: SIM905
+)
+FUNCTION_WORDS = _DETERMINERS | frozenset(
+    """he she it they them him who whose which is are was were be being been has have
     having does do can and or but while as so not no of in on at to by for from with without w into
     onto over under above below beneath underneath behind beside near next between among around
     through across along against toward towards past up down out off inside outside atop wearing
@@ -53,11 +56,11 @@ def chunks_of(words: Words) -> list[Chunk]:
 def is_name(words: Words) -> bool:
     """Whether a query only names a thing: "a red shirt", "glasses".
 
-    "Red shirt" doesn't, since in RefCOCO that is its wearer.
+    "With glasses" doesn't, nor "red shirt", which in RefCOCO is its wearer.
     """
     start = int(len(words) > 1)
     is_whole = [chunk[:2] for chunk in chunks_of(words)] == [(start, len(words))]
-    return is_whole and (not start or words[0] in FUNCTION_WORDS)
+    return is_whole and (not start or words[0] in _DETERMINERS)
 
 
 def may_be_name(words: Words) -> bool:
