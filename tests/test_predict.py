@@ -75,7 +75,6 @@ def test_the_shipped_model_boxes_a_true_query_and_blames_the_wrong_word(shipped,
     assert (color.mismatch, noun.mismatch) == ("green", "dog")
 
 
-@pytest.mark.xfail(reason="OWL-ViT gives a suit 0.03 here, and the head believes it", strict=True)
 def test_the_shipped_model_sees_that_the_suit_is_orange(shipped, astronaut):
     assert shipped.predict(astronaut, "woman in orange suit")[0].found
 
@@ -83,10 +82,7 @@ def test_the_shipped_model_sees_that_the_suit_is_orange(shipped, astronaut):
 @pytest.mark.parametrize(
     ("query", "word", "unchecked"),
     [
-        pytest.param(
-            *("a stethoscope", "stethoscope", []),
-            marks=pytest.mark.xfail(reason="OWL-ViT gives one 0.15, as the woman", strict=True),
-        ),
+        ("a stethoscope", "stethoscope", []),
         ("a wheelbarrow", "wheelbarrow", []),
         ("no woman", "no", []),
         ("three women", "three", []),
