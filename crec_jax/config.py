@@ -46,7 +46,7 @@ _FIRST_PHOTOS_PRESET = {
     "train.min_steps": 0,
 }
 # The user's own nouns learn at the full rate, and what every query shares hardly moves.
-_FINE_TUNING = ("*=0.02", "tuning=4")
+_FINE_TUNING = ("*=0.03", "tuning=4")
 _CHOICES = {
     "family": ("grid", "photos", "lvlm"),
     "binding.kind": ("none", "full", "grouped", "chained", "slots_only", "factors_only", "plain"),
