@@ -14,6 +14,8 @@ from crec_jax.benchmark import samples
 from crec_jax.benchmark.counting import count_flops
 from crec_jax.families.crec import CRecFamily
 from crec_jax.inference.runner import Runner
+from crec_jax.models.backbones import build_backbone
+from crec_jax.models.backbones.owlvit import OwlVit
 from crec_jax.training.plan import batch_layout
 from crec_jax.training.state import first_state, initial_weights, replicate
 from crec_jax.training.step import make_train_step
@@ -39,6 +41,8 @@ def random_family(config: ConfigDict) -> CRecFamily:
     """The config's model with a made-up vocabulary. No pretrained file is read."""
     model = config.model
     width = model.word_width if model.word_vectors == "learned" else _FROZEN_WORD_WIDTH
+    if model.word_vectors == "owlvit" and isinstance(backbone := build_backbone(model), OwlVit):
+        width = backbone.tower.text_width
     return CRecFamily(config, Vocabulary(samples.WORDS), width)
 
 
