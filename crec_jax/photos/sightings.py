@@ -15,6 +15,7 @@ from crec_jax.families.photos.encoders import object_names
 from crec_jax.families.photos.family import PhotosFamily
 from crec_jax.families.photos.scene import unit
 from input_pipeline.boxes import Box, from_corners, inside, iou
+from input_pipeline.featurizer import Arrays
 from input_pipeline.records import Photo
 from input_pipeline.text import split_words
 
@@ -104,8 +105,7 @@ class Observer:
         arrays, frame = self._featurizer.view(photo, None)
         is_real = arrays["scale"] > 0
         boxes, owlvit = arrays["boxes"][is_real], arrays["owlvit"][is_real].astype(np.float32)
-        shift, scale = (arrays[name][is_real, None] for name in ("shift", "scale"))
-        logits = (owlvit @ self._owlvit["nouns"].T + shift) * scale
+        logits = self._noun_logits(arrays)
         best, chance = logits.argmax(0), special.expit(logits.max(0))[: len(self.nouns)]
         sightings = []
         for index in np.flatnonzero(chance > _POSSIBLE):
@@ -139,10 +139,8 @@ class Observer:
 
     def suspect(self, photo: Photo) -> set[str]:
         """The categories that OWL-ViT may see here, rightly or not."""
-        arrays = self._featurizer.view(photo, None).arrays
-        shift, scale = arrays["shift"][:, None], arrays["scale"][:, None]
-        logits = (arrays["owlvit"] @ self._owlvit["nouns"][len(self.nouns) :].T + shift) * scale
-        chances = special.expit(logits.max(0, where=scale > 0, initial=-np.inf))
+        logits = self._noun_logits(self._featurizer.view(photo, None).arrays)
+        chances = special.expit(logits.max(0))[len(self.nouns) :]
         return {x for x, chance in zip(object_names(), chances, strict=True) if chance > _ABSENT}
 
     def look_behind(self, photo: Photo) -> tuple[list[Sighting], set[str]]:
@@ -210,6 +208,12 @@ class Observer:
         is_agreed = first[0] == second[0] and scores.max() >= least
         ruled_out = [words[index] for index in first[3:] if index in second[3:]]
         return words[first[0]] if is_agreed else None, ruled_out
+
+    def _noun_logits(self, arrays: Arrays) -> Float[np.ndarray, "T B"]:
+        """OWL-ViT's, on each real detection: for `nouns`, and then for `object_names`."""
+        is_real = arrays["scale"] > 0
+        shift, scale = (arrays[name][is_real, None] for name in ("shift", "scale"))
+        return (arrays["owlvit"][is_real] @ self._owlvit["nouns"].T + shift) * scale
 
     def _two_colors(self, owlvit: np.ndarray, siglip: np.ndarray) -> list[str]:
         opinions = self._owlvit["colors"] @ owlvit, self._second_opinion("colors", siglip)
