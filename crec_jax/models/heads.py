@@ -69,7 +69,7 @@ class WordEvidence(nn.Module):
 
 
 class DetectorEvidence(nn.Module):
-    """Each word's cosine with a detector's patches, in the chosen box and out. Not in the paper.
+    """Each word's cosine with a detector's patches, in the chosen box and in all. Not in the paper.
 
     The detector has learnt from millions of photos what fusion must learn from the user's.
     """

@@ -1,4 +1,4 @@
-"""What else a box might be called. A monkey fits "squirrel" well, until "monkey" is tried."""
+"""What else a box might be called: a cosine counts for less where another noun's is higher."""
 
 import collections
 from collections.abc import Iterable, Mapping
