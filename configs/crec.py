@@ -235,6 +235,7 @@ def photos(config: ConfigDict) -> None:
     head.num_candidates = 20  # The likeliest objects, whatever the query.
     head.num_proposals = 16  # Further candidates, found for each query.
     head.training_words = 14  # Training cuts its queries here, to save time.
+    head.num_heads = 1  # Several answer as one. `init_from` brings its own number.
     head.width = 96
     head.pair_width = 32  # For each word and candidate.
     head.num_layers = 2

@@ -27,6 +27,7 @@ _ADDED = {
     "model.word_head": False,
     "scenes.anchor_share": 0.0,
     "optimizer.rate_multipliers": (),
+    "photos.num_heads": 1,
     "photos.num_proposals": 0,
     "photos.training_words": 1000,
     "train.batch_norm": "global",
@@ -71,6 +72,7 @@ _POSITIVE = [
     "model.counterfactual_hidden",
     "photos.image_side",
     "photos.num_candidates",
+    "photos.num_heads",
     "photos.training_words",
     "photos.width",
     "photos.pair_width",
@@ -182,6 +184,8 @@ def following(config: ConfigDict, earlier: ConfigDict | None) -> ConfigDict:
     elif config.init_from and earlier.photos.num_proposals:
         # A config file from before proposals may well start from today's shipped head.
         config.photos.num_proposals = config.photos.num_proposals or earlier.photos.num_proposals
+        if config.photos.num_heads == 1:
+            config.photos.num_heads = earlier.photos.num_heads
         config.optimizer.rate_multipliers = config.optimizer.rate_multipliers or _FINE_TUNING
     return config
 

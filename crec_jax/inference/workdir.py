@@ -41,6 +41,11 @@ class Run(NamedTuple):
     predates: tuple[str, ...] = ()  # Config keys that came after the run began.
 
 
+def widened(weights: Weights) -> Weights:
+    """The shipped weights are stored as float16, and run and train as float32."""
+    return {path: x.astype("f") if x.dtype == "float16" else x for path, x in weights.items()}
+
+
 class Workdir:
     """A local folder or a gs:// path."""
 
@@ -123,7 +128,7 @@ class Workdir:
                 raise InputError(f"{self.path} has no checkpoint that can be read. Train it first.")
             best = last.averaged()
         self.check_vocabulary(best)
-        return best
+        return best._replace(arrays=widened(best.arrays))
 
     def vocabulary_note(self) -> dict[str, str]:
         """What a checkpoint's notes hold of `vocabulary.json`, whose words number its weights."""

@@ -1,4 +1,4 @@
-"""Rebuilds the shipped head: adds the supplementary pairs, trains, and keeps what loading needs."""
+"""Rebuilds the shipped model: adds the supplementary pairs, trains its heads, and joins them."""
 
 import argparse
 import pathlib
@@ -13,7 +13,8 @@ from crec_jax.config import load_config
 from crec_jax.errors import InputError
 from crec_jax.families.photos.family import PhotosFamily
 from crec_jax.generation.pipeline import write_pairs
-from crec_jax.inference.workdir import PathLike, Workdir
+from crec_jax.inference.workdir import Workdir
+from crec_jax.photos.export import export
 from crec_jax.photos.open_pairs import open_pairs
 from crec_jax.photos.sightings import Observer
 from crec_jax.photos.supplement import Pair, balanced, given_pairs, supplement
@@ -21,20 +22,6 @@ from crec_jax.training.loop import train_and_evaluate
 from input_pipeline.records import Record, by_photo
 from input_pipeline.sources import read_annotations
 from input_pipeline.sources.instances import PhotoInstances, read_instances
-
-
-def export(workdir: PathLike, output: PathLike) -> None:
-    """Copies a run's best weights to a new folder, without this machine's paths."""
-    source, target = Workdir(workdir), Workdir(output)
-    run = source.read_run()
-    run.config.data.update(annotations=(), images="")
-    shutil.copytree(source.best, target.best)
-    # Orbax notes each folder's path in its marker, and only ever asks whether the marker exists.
-    for marker in pathlib.Path(target.best).rglob("commit_success.txt"):
-        marker.write_text("")
-    source.read_family(run.config).save(target.path)
-    target.write_training_photos(source.read_training_photos() or set())
-    target.write_run(run)
 
 
 def training_pairs(
@@ -54,7 +41,7 @@ def _is_plain(row: Record) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Leaves the run in `--workdir`, and the folder to ship in its `shipped/`."""
+    """Leaves each head's run in `--workdir`, and the folder to ship in its `shipped/`."""
     parser = argparse.ArgumentParser("python -m crec_jax.photos.rebuild", description=__doc__)
     add = parser.add_argument
     add("--annotations", action="append", required=True, help="expressions and pairs; repeatable")
@@ -62,7 +49,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--images", required=True, help="the folder of photos")
     add("--workdir", required=True, help="a local folder")
     add("--config", default="configs/crec.py:photos", help="default: %(default)s")
+    add("--heads", type=int, default=3, help="each takes the next seed; default: %(default)s")
     args = parser.parse_args(argv)
+    if args.heads < 1:
+        parser.error("--heads must be 1 or more")
 
     config, workdir = load_config(args.config), Workdir(args.workdir).path
     # Read together, an expression would give way to its copy in a pair file.
@@ -74,10 +64,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     # A file with pairs or false rows has gone into `made`.
     plain = [path for path, each in files.items() if all(map(_is_plain, each))]
     config.data.update(annotations=(*plain, str(made)), images=args.images)
-    train_and_evaluate(config, workdir)
+    runs = [workdir / f"head_{index}" for index in range(args.heads)]
+    for seed, run in enumerate(runs, config.seed):
+        config.seed = seed
+        train_and_evaluate(config, run)
     if (output := pathlib.Path(workdir / "shipped")).exists():
         shutil.rmtree(output)
-    export(workdir, output)
+    export(runs, output)
 
 
 if __name__ == "__main__":

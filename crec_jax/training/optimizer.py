@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from crec_jax.config import rate_multipliers
 from crec_jax.training.packing import Packed, Shape
-from crec_jax.weights import Weights
+from crec_jax.weights import STACKED, Weights, in_one_head
 from input_pipeline.errors import InputError
 
 _ADAM_RMS = 0.2  # The usual size of Adam's steps, so that one learning rate serves Muon too.
@@ -65,7 +65,7 @@ def pack_params(config: ConfigDict, params: Weights) -> Packed:
         raise InputError(f"config.optimizer.name is {config.name!r}; choose from {choices}.")
     for part in rate_multipliers(config):
         if not any(_is_in(path, part) for path in params):
-            parts = ", ".join(sorted({path.split("/")[1] for path in params}))
+            parts = ", ".join(sorted({in_one_head(path).split("/")[1] for path in params}))
             raise InputError(
                 f"config.optimizer.rate_multipliers names {part!r}, where no weight is trained. "
                 f"The parts are {parts}."
@@ -77,7 +77,7 @@ def _place(config: ConfigDict, path: str, shape: Shape) -> tuple[str, Shape]:
     """Muon's kernels of one shape are stacked, since it compiles a loop for each array."""
     if config.name not in ("adam", "muon"):
         return path, shape
-    rate = f"x{_multiplier(config, path)}"
+    rate, shape = f"x{_multiplier(config, path)}", shape[path.startswith(STACKED) :]
     is_hidden = len(shape) in (2, 4) and shape[-1] >= _NARROWEST and not path.endswith("/embedding")
     if config.name == "muon" and is_hidden:
         rows, columns = math.prod(shape[:-1]), shape[-1]
@@ -92,7 +92,7 @@ def _multiplier(config: ConfigDict, path: str) -> float:
 
 
 def _is_in(path: str, part: str) -> bool:
-    return part == "*" or f"{path}/".startswith(f"params/{part}/")
+    return part == "*" or f"{in_one_head(path)}/".startswith(f"params/{part}/")
 
 
 def _is_matrix(x: Array) -> bool:

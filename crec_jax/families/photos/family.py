@@ -14,10 +14,11 @@ from ml_collections import ConfigDict
 
 from crec_jax.families.photos import chunk_map, rivals, texts
 from crec_jax.families.photos.chunks import chunks_of
+from crec_jax.families.photos.committee import Committee
 from crec_jax.families.photos.encoders import object_names
 from crec_jax.families.photos.features import Features
 from crec_jax.families.photos.featurizer import CachedFeaturizer
-from crec_jax.families.photos.head import Head
+from crec_jax.families.photos.head import FROZEN, Head
 from crec_jax.families.photos.losses import candidate_loss
 from crec_jax.families.photos.scene import ENCODERS, unit
 from crec_jax.models.outputs import Outputs
@@ -43,7 +44,7 @@ class PhotosFamily:
     _records: Sequence[Record] = ()
     _stored: epath.Path | None = None  # A workdir that may hold embeddings.
 
-    frozen = ("centres", "scene/centres", "photo_centre", "chunk_map", "rivals")
+    frozen = FROZEN
 
     @classmethod
     def create(cls, config: ConfigDict, records: Sequence[Record], parent: Self | None) -> Self:
@@ -76,11 +77,12 @@ class PhotosFamily:
             Cache(directory).write(self._embeddings_file(name), texts.to_arrays(kept))
 
     @functools.cached_property
-    def model(self) -> Head:
-        """The head, with the config's values as plain fields."""
-        fields = self.config.photos.to_dict()
-        names = {field.name for field in dataclasses.fields(Head)} & set(fields)
-        return Head(**{name: fields[name] for name in names}, num_tuned=len(self.tuned))
+    def model(self) -> Head | Committee:
+        """With the config's values as plain fields."""
+        keys = self.config.photos.to_dict()
+        fields = {x.name: keys[x.name] for x in dataclasses.fields(Head) if x.name in keys}
+        make_head = functools.partial(Head, **fields, num_tuned=len(self.tuned))
+        return Committee(make_head, size) if (size := keys.get("num_heads", 1)) > 1 else make_head()
 
     @functools.cached_property
     def features(self) -> Features:
