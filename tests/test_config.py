@@ -90,5 +90,7 @@ def test_the_photos_preset_follows_the_head_that_it_starts_from():
     assert not following(preset, preset).optimizer.rate_multipliers
     preset.init_from = "shipped"
     assert following(preset, preset).optimizer.rate_multipliers
+    three = load_config("configs/crec.py:photos", ["photos.num_heads=3"])
+    assert following(preset, three).photos.num_heads == 3
     first.config.init_from = "shipped"
     assert following(first.config, preset).photos.num_proposals == preset.photos.num_proposals
