@@ -1,7 +1,7 @@
 """The folder to ship: the best weights of several runs as one committee, calibrated anew."""
 
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,10 +13,17 @@ from crec_jax.inference.reading import calibrate
 from crec_jax.inference.runner import Runner
 from crec_jax.inference.workdir import PathLike, Workdir, widened
 from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
+from input_pipeline.records import Record
 
 
-def export(workdirs: Sequence[PathLike], output: PathLike) -> None:
-    """Writes float16 weights, and none of this machine's paths. The runs differ in seed alone."""
+def export(
+    workdirs: Sequence[PathLike], output: PathLike, is_drawn: Callable[[Record], bool]
+) -> None:
+    """Writes float16 weights, and none of this machine's paths. The runs differ in seed alone.
+
+    The box's probability is fitted on the held-out rows whose box `is_drawn` by people. Against the
+    detector's own boxes, a small one would seem nearly always right.
+    """
     source, target = Workdir(workdirs[0]), Workdir(output)
     run, (step, weights, notes) = source.read_run(), source.read_best()
     if len(workdirs) > 1:
@@ -29,6 +36,9 @@ def export(workdirs: Sequence[PathLike], output: PathLike) -> None:
         batches = read_batches(runner, widened(weights), holdout, workers)
         readings = gather_rows({row: x for batch in batches for row, x in batch.items()})
         calibration = calibrate(readings, holdout, calibration, verdicts=True)
+        kept = [i for i, row in enumerate(holdout) if is_drawn(row)]
+        readings, holdout = [readings[i] for i in kept], [holdout[i] for i in kept]
+        calibration = calibrate(readings, holdout, calibration, verdicts=False)
 
     notes = {"calibration": calibration._asdict(), **source.vocabulary_note()}
     Checkpoints(target.best).save(Checkpoint(step, weights, notes))

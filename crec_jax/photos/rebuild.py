@@ -1,16 +1,17 @@
 """Rebuilds the shipped model: adds the supplementary pairs, trains its heads, and joins them."""
 
 import argparse
+import collections
 import pathlib
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ml_collections import ConfigDict
 
 from crec_jax import devices
 from crec_jax.config import load_config
-from crec_jax.errors import InputError
+from crec_jax.errors import InputError, Preempted
 from crec_jax.families.photos.family import PhotosFamily
 from crec_jax.generation.pipeline import write_pairs
 from crec_jax.inference.workdir import Workdir
@@ -19,9 +20,12 @@ from crec_jax.photos.open_pairs import open_pairs
 from crec_jax.photos.sightings import Observer
 from crec_jax.photos.supplement import Pair, balanced, given_pairs, supplement
 from crec_jax.training.loop import train_and_evaluate
+from input_pipeline.boxes import Box, iou
 from input_pipeline.records import Record, by_photo
 from input_pipeline.sources import read_annotations
 from input_pipeline.sources.instances import PhotoInstances, read_instances
+
+_SAME_BOX = 0.99  # An IoU: a pair file rounds its boxes.
 
 
 def training_pairs(
@@ -34,6 +38,20 @@ def training_pairs(
     named = [row for row in expressions if row.category_id is not None]
     pairs = given_pairs(rows, config.seed) + supplement(named, paired, instances, config.seed)
     return balanced(pairs, config.seed) + open_pairs(expressions, instances, observer, config.seed)
+
+
+def is_drawn(
+    rows: Sequence[Record], instances: Mapping[int, PhotoInstances]
+) -> Callable[[Record], bool]:
+    """Tells a row whose box is one of these, which people drew, from one with the detector's."""
+    drawn: dict[int | str, list[Box]] = collections.defaultdict(list)
+    for row in rows:
+        drawn[row.photo.key] += row.boxes
+    for key, found in instances.items():
+        drawn[key] += [thing.box for thing in found.objects]
+    return lambda row: (
+        bool(row.box) and any(iou(box, row.box) > _SAME_BOX for box in drawn[row.photo.key])
+    )
 
 
 def _is_plain(row: Record) -> bool:
@@ -59,8 +77,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     files = {path: read_annotations([path], args.images) for path in args.annotations}
     rows = [row for each in files.values() for row in each if row.split == config.data.train_split]
     devices.cache_compiles()
-    made = workdir / "pairs.json"
-    write_pairs(made, training_pairs(rows, read_instances(args.instances), config))
+    made, instances = workdir / "pairs.json", read_instances(args.instances)
+    write_pairs(made, training_pairs(rows, instances, config))
     # A file with pairs or false rows has gone into `made`.
     plain = [path for path, each in files.items() if all(map(_is_plain, each))]
     config.data.update(annotations=(*plain, str(made)), images=args.images)
@@ -70,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         train_and_evaluate(config, run)
     if (output := pathlib.Path(workdir / "shipped")).exists():
         shutil.rmtree(output)
-    export(runs, output)
+    export(runs, output, is_drawn(rows, instances))
 
 
 if __name__ == "__main__":
@@ -78,3 +96,5 @@ if __name__ == "__main__":
         main()
     except InputError as error:
         sys.exit(f"error: {error}")
+    except Preempted as stop:
+        sys.exit(str(stop))
