@@ -49,8 +49,8 @@ def is_drawn(
         drawn[row.photo.key] += row.boxes
     for key, found in instances.items():
         drawn[key] += [thing.box for thing in found.objects]
-    return lambda row: (
-        bool(row.box) and any(iou(box, row.box) > _SAME_BOX for box in drawn[row.photo.key])
+    return lambda row: any(
+        iou(box, other) > _SAME_BOX for box in row.boxes for other in drawn[row.photo.key]
     )
 
 
