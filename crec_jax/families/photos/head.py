@@ -195,7 +195,8 @@ class Head(nn.Module):
             standing = jnp.stack([lead / 4, jax.lax.stop_gradient(support)], -1)
             members = TwoLayers(self.pair_width, 1, name="members")
             member_logits = members(jnp.concatenate([x, standing], -1))[..., 0] + lead / 2
-            support = votes.support(votes.with_encoders(shares, pick, scene, query), scene)
+            seconded = votes.with_members(shares, member_logits)
+            support = votes.support(votes.with_encoders(seconded, pick, scene, query), scene)
         return Outputs(
             boxes=jnp.broadcast_to(scene.boxes, (*shares.shape, 4)),
             box_logits=jnp.log(support + 1e-9) - jnp.log1p(-support),

@@ -14,6 +14,7 @@ from crec_jax.models.layers import largest
 Shares = Float[Array, "P Q N"]
 
 _OWN_SUPPORT = 0.1  # Breaks the tie between boxes that agree.
+_MEMBERS_SAY = 0.4  # An exponent, fitted by likelihood on held-out training photos.
 _ENCODERS_SAY = 0.6
 _SIGLIP_GAIN = 10  # Its cosine, beside OWL-ViT's logit.
 _CROWDED = 0.3  # The evidence of a peer at which "red shirt" is as likely to mean its wearer.
@@ -23,6 +24,11 @@ def support(shares: Shares, scene: Candidates) -> Shares:
     """Two boxes on one object split its share, and must not lose to a third for that."""
     pooled = (shares[:, :, None] @ scene.agreement)[:, :, 0]
     return (1 - _OWN_SUPPORT) * pooled + _OWN_SUPPORT * shares
+
+
+def with_members(shares: Shares, member_logits: Shares) -> Shares:
+    """Whether a box fits at all, as plurals ask, is a second opinion on which fits best."""
+    return nn.softmax(jnp.log(shares + 1e-9) + _MEMBERS_SAY * nn.log_sigmoid(member_logits))
 
 
 def encoders_pick(prior: Shares, owlvit: Shares, siglip: Shares) -> Shares:
