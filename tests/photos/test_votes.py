@@ -41,3 +41,10 @@ def test_a_longer_query_is_left_to_the_head():
 def test_two_boxes_on_one_object_beat_a_third_with_a_larger_share():
     scene = types.SimpleNamespace(agreement=np.array([[[[1, 1, 0], [1, 1, 0], [0, 0, 1]]]]))
     assert votes.support(np.array([[[0.28, 0.32, 0.4]]]), scene).argmax() == 1
+
+
+def test_a_box_that_hardly_fits_loses_a_close_vote_but_not_a_clear_one():
+    shares = np.array([[[0.55, 0.45], [0.95, 0.05]]])
+    seconded = np.asarray(votes.with_members(shares, np.array([-2.0, 2.0])))
+    assert seconded.argmax(-1).tolist() == [[1, 0]]
+    np.testing.assert_allclose(votes.with_members(shares, np.ones(2)), shares, atol=1e-6)
