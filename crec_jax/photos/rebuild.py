@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--images", required=True, help="the folder of photos")
     add("--workdir", required=True, help="a local folder")
     add("--config", default="configs/crec.py:photos", help="default: %(default)s")
-    add("--heads", type=int, default=4, help="each takes the next seed; default: %(default)s")
+    add("--heads", type=int, default=2, help="each takes the next seed; default: %(default)s")
     args = parser.parse_args(argv)
     if args.heads < 1:
         parser.error("--heads must be 1 or more")
