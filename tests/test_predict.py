@@ -26,6 +26,7 @@ from input_pipeline.sources import read_annotations
 from input_pipeline.sources.scenes import make_scene
 
 SCENE = make_scene("test").load().resize((160, 120), Image.Resampling.NEAREST)
+EXAMPLE = epath.Path(__file__).parent.parent / "docs" / "astronaut.jpg"
 QUERIES = ["red circle", "large blue square on the left"]
 
 
@@ -81,7 +82,7 @@ def test_the_shipped_model_sees_that_the_suit_is_orange(shipped, astronaut):
 
 @pytest.mark.xfail(reason='It doubts that a flight suit is a "suit": 0.48.', strict=False)
 def test_the_shipped_model_finds_the_orange_suit_without_articles(shipped):
-    assert shipped.predict(ROOT / "docs" / "astronaut.jpg", "woman in orange suit")[0].found
+    assert shipped.predict(EXAMPLE, "woman in orange suit")[0].found
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ class HubModel:
 
     def dense(self, prefix: str) -> Params:
         """A `torch.nn.Linear` as the parameters of `nn.Dense`."""
-        params = {"kernel": self.tensor(f"{prefix}.weight").T}
+        params = {"kernel": self._in_place(f"{prefix}.weight").T}
         if f"{prefix}.bias" in self:
             params["bias"] = self.tensor(f"{prefix}.bias")
         return params
@@ -84,6 +84,20 @@ class HubModel:
         # The original BERT checkpoints keep TensorFlow's names.
         scale, bias = ("gamma", "beta") if f"{prefix}.gamma" in self else ("weight", "bias")
         return {"scale": self.tensor(f"{prefix}.{scale}"), "bias": self.tensor(f"{prefix}.{bias}")}
+
+    def _in_place(self, key: str) -> np.ndarray:
+        """`tensor`, read-only: the copy that safetensors makes would slow every command."""
+        if key not in self or self._layout[0][key]["dtype"] != "F32":
+            return self.tensor(key)
+        entry, data = self._layout[0][key], self._layout[1]
+        return data[slice(*entry["data_offsets"])].view("<f4").reshape(entry["shape"])
+
+    @functools.cached_property
+    def _layout(self) -> tuple[dict[str, Any], np.ndarray]:
+        """The header, which opening `_file` has checked, and the bytes after it."""
+        mapped = np.asarray(np.memmap(self.folder / WEIGHTS, mode="r"))
+        end = 8 + int(mapped[:8].view("<u8")[0])
+        return json.loads(mapped[8:end].tobytes()), mapped[end:]
 
 
 def _download(name: str, revision: str | None) -> pathlib.Path:

@@ -1,7 +1,8 @@
 """Several heads that answer as one. Trained apart on few photos, they make different mistakes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -9,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from crec_jax.families.photos.head import FROZEN, HEADS_AXIS, Head
+from crec_jax.families.photos.head import FROZEN, Head
+from crec_jax.families.photos.proposer import propose
 from crec_jax.families.photos.scene import Inputs
 from crec_jax.models.outputs import Outputs
 from crec_jax.weights import STACKED, Weights, flatten, in_one_head, nest
 
-# Stored once, so the encoders' evidence is worked out once too.
+# What is the same in every head, and stored once.
 _SHARED = tuple(f"params/{part}/" for part in (*FROZEN, "tuning"))
 
 
@@ -30,15 +32,21 @@ class Committee(nn.Module):
 
     def embed_queries(self, query: Inputs, train: bool) -> Float[Array, "*B C"]:
         """The heads' embeddings, end to end."""
-        return jnp.concatenate(self._ask("embed_queries", query, train=train)[0], -1)
+        return jnp.concatenate(self._of_each("embed_queries", train)(query), -1)
 
     def answer(self, photo: Inputs, query: Inputs, train: bool) -> Outputs:
         """The heads' mean answer."""
         if self.is_initializing():
             self._draw_weights(photo, query)
-        each, noted = self._ask("answer", photo, query, train=train)
-        for name, x in noted.get("intermediates", {}).items():
-            self.sow("intermediates", name, x[0], reduce_fn=lambda _, latest: latest)
+        ask, head = self._of_each("answer", train), self.make_head(parent=None)
+        if head.num_proposals and "proposed" not in query:
+            # Of this first pass, only the proposers' scores are ever worked out.
+            unset = jnp.zeros((*query["is_word"].shape[:2], head.num_proposals), np.int32)
+            boxes, scores = ask(photo, query | {"proposed": unset}).proposals
+            proposed = propose(scores.mean(0), boxes[0], head.num_candidates, head.num_proposals)
+            self.sow("intermediates", "proposed", proposed, reduce_fn=lambda _, latest: latest)
+            query = query | {"proposed": proposed}
+        each = ask(photo, query)
         support = nn.sigmoid(each.box_logits).mean(0)
         return jax.tree.map(lambda x: x.mean(0), each)._replace(
             box_logits=jnp.log(support + 1e-9) - jnp.log1p(-support),
@@ -47,19 +55,22 @@ class Committee(nn.Module):
         )
 
     @nn.nowrap
-    def _ask(self, method: str, *inputs: Inputs, train: bool) -> tuple:
-        """Each head's results and notes, along a new first axis."""
+    def _of_each(self, method: str, train: bool) -> Callable[..., Any]:
+        """A head's method, giving every head's results along a new first axis."""
         shared = flatten({"params": self.variables["params"]})
         stacked = {path: shared.pop(path) for path in list(shared) if path.startswith(STACKED)}
-        head = self.make_head(in_committee=True, parent=None)
-
-        def ask(own: Weights, keys: dict[str, Array]) -> tuple:
-            weights = shared | {in_one_head(path): x for path, x in own.items()}
-            options = {"method": method, "rngs": keys, "mutable": "intermediates"}
-            return head.apply(nest(weights), *inputs, train, **options)  # type: ignore[arg-type]
-
         keys = {"dropout": jax.random.split(self.make_rng("dropout"), self.size)} if train else {}
-        return jax.vmap(ask, axis_name=HEADS_AXIS)(stacked, keys)
+        head = self.make_head(parent=None)
+
+        @jax.jit  # Traced once for both passes. `vmap` would double a command's tracing.
+        def ask(*inputs: Inputs) -> Any:
+            def one(own: tuple[Weights, dict[str, Array]]) -> Any:
+                weights = shared | {in_one_head(path): x for path, x in own[0].items()}
+                return head.apply(nest(weights), *inputs, train, method=method, rngs=own[1])
+
+            return jax.lax.map(one, (stacked, keys))
+
+        return ask
 
     @nn.nowrap
     def _draw_weights(self, photo: Inputs, query: Inputs) -> None:

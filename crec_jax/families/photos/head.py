@@ -15,7 +15,6 @@ from crec_jax.models.layers import largest
 from crec_jax.models.outputs import Outputs
 
 FROZEN = ("centres", "scene/centres", "photo_centre", "chunk_map", "rivals")
-HEADS_AXIS = "heads"
 
 _WORD_GAIN = 20  # Centred embeddings have length 1, and a dense layer wants entries of about 1.
 _RELATION_CUES = 3
@@ -137,7 +136,6 @@ class Head(nn.Module):
     word_dropout: float
     alpha: float
     num_tuned: int = 0
-    in_committee: bool = False  # Mapped over `HEADS_AXIS`, beside others.
 
     def setup(self) -> None:
         self.scene = SceneEncoder(self.num_candidates, self.width, self.dropout)
@@ -220,10 +218,9 @@ class Head(nn.Module):
         of_words, of_chunks = (evidence.detect(photo, x) for x in texts)
         is_subject = query["chunk_number"] == 1
         scores = Proposer(name="proposer")(photo, (of_words, of_chunks), words, is_subject, mask)
-        agreed = jax.lax.pmean(scores, HEADS_AXIS) if self.in_committee else scores
-        proposed = propose(agreed, photo["boxes"], self.num_candidates, self.num_proposals)
-        # Integrated gradients keep the real photo's proposals all along their path.
-        proposed = query.get("proposed", proposed)
+        # A committee gives its own, and integrated gradients keep the real photo's throughout.
+        if (proposed := query.get("proposed")) is None:
+            proposed = propose(scores, photo["boxes"], self.num_candidates, self.num_proposals)
         self.sow("intermediates", "proposed", proposed, reduce_fn=lambda _, latest: latest)
         scene = self.scene(photo, proposed, train)
 
