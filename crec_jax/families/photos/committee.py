@@ -62,7 +62,7 @@ class Committee(nn.Module):
         keys = {"dropout": jax.random.split(self.make_rng("dropout"), self.size)} if train else {}
         head = self.make_head(parent=None)
 
-        @jax.jit  # Traced once for both passes. `vmap` would double a command's tracing.
+        @jax.jit  # Traced once for both passes. `vmap` takes longer to trace.
         def ask(*inputs: Inputs) -> Any:
             def one(own: tuple[Weights, dict[str, Array]]) -> Any:
                 weights = shared | {in_one_head(path): x for path, x in own[0].items()}
