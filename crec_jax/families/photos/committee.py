@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from crec_jax.families.photos import votes
 from crec_jax.families.photos.head import FROZEN, Head
 from crec_jax.families.photos.proposer import propose
 from crec_jax.families.photos.scene import Inputs
@@ -49,7 +50,7 @@ class Committee(nn.Module):
         each = ask(photo, query)
         support = nn.sigmoid(each.box_logits).mean(0)
         return jax.tree.map(lambda x: x.mean(0), each)._replace(
-            box_logits=jnp.log(support + 1e-9) - jnp.log1p(-support),
+            box_logits=votes.log_odds(support),
             fusion=jnp.concatenate(each.fusion, -1),
             text=jnp.concatenate(each.text, -1),
         )

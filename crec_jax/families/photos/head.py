@@ -197,7 +197,7 @@ class Head(nn.Module):
             support = votes.support(votes.with_encoders(seconded, pick, scene, query), scene)
         return Outputs(
             boxes=jnp.broadcast_to(scene.boxes, (*shares.shape, 4)),
-            box_logits=jnp.log(support + 1e-9) - jnp.log1p(-support),
+            box_logits=votes.log_odds(support),
             word_logits=Judge(self.alpha)(matches, fit, log_shares, target, words, mask),
             fusion=nn.Dense(self.width)((shares[..., None] * scene.features).sum(2)),
             text=(embedded * mask).sum(2) / mask.sum(2).clip(1),

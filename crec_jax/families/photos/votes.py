@@ -26,6 +26,11 @@ def support(shares: Shares, scene: Candidates) -> Shares:
     return (1 - _OWN_SUPPORT) * pooled + _OWN_SUPPORT * shares
 
 
+def log_odds(support: Shares) -> Shares:
+    """Finite for a box without any support too."""
+    return jnp.log(support + 1e-9) - jnp.log1p(-support)
+
+
 def with_members(shares: Shares, member_logits: Shares) -> Shares:
     """Whether a box fits at all, as plurals ask, is a second opinion on which fits best."""
     return nn.softmax(jnp.log(shares + 1e-9) + _MEMBERS_SAY * nn.log_sigmoid(member_logits))
