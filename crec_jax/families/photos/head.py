@@ -251,9 +251,8 @@ class Head(nn.Module):
         """A random bias of OWL-ViT's for or against each word and chunk, alike for texts alike.
 
         It picked many of the training labels, so without this it would seem never to be wrong.
-        Only a bare name's chunk has one: elsewhere a chunk is to be trusted over its single words.
         """
         texts = [self.centres({"owlvit": query[name]})[0] for name in ("owlvit", "chunk")]
         shape = (*texts[0].shape[:2], texts[0].shape[-1], 1)
         bias = _DRIFT * jax.random.normal(self.make_rng("dropout"), shape)
-        return [texts[0] @ bias, texts[1] @ bias * query["is_name"][..., None, None]]
+        return [text @ bias for text in texts]
