@@ -1,11 +1,10 @@
 """The folder to ship: the best weights of several runs as one committee, calibrated anew."""
 
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from crec_jax.data import read_dataset
 from crec_jax.evaluation.run import gather_rows, read_batches
 from crec_jax.families.photos import committee
 from crec_jax.inference.calibration import Calibration
@@ -16,13 +15,10 @@ from crec_jax.storage.checkpoints import Checkpoint, Checkpoints
 from input_pipeline.records import Record
 
 
-def export(
-    workdirs: Sequence[PathLike], output: PathLike, is_drawn: Callable[[Record], bool]
-) -> None:
+def export(workdirs: Sequence[PathLike], output: PathLike, holdout: Sequence[Record]) -> None:
     """Writes float16 weights, and none of this machine's paths. The runs differ in seed alone.
 
-    The box's probability is fitted on the held-out rows whose box `is_drawn` by people. Against the
-    detector's own boxes, a small one would seem nearly always right.
+    Without a `holdout` to calibrate on, the first run's calibration is kept.
     """
     source, target = Workdir(workdirs[0]), Workdir(output)
     run, (step, weights, notes) = source.read_run(), source.read_best()
@@ -31,14 +27,11 @@ def export(
         run.config.photos.num_heads = len(workdirs)
     weights = {path: x.astype(np.float16) for path, x in weights.items()}
     family, calibration = source.read_family(run.config), Calibration(**notes["calibration"])
-    if holdout := read_dataset(run.config).holdout:
+    if holdout:
         runner, workers = Runner.for_evaluation(family), run.config.data.workers
         batches = read_batches(runner, widened(weights), holdout, workers)
         readings = gather_rows({row: x for batch in batches for row, x in batch.items()})
         calibration = calibrate(readings, holdout, calibration, verdicts=True)
-        kept = [i for i, row in enumerate(holdout) if is_drawn(row)]
-        readings, holdout = [readings[i] for i in kept], [holdout[i] for i in kept]
-        calibration = calibrate(readings, holdout, calibration, verdicts=False)
 
     notes = {"calibration": calibration._asdict(), **source.vocabulary_note()}
     Checkpoints(target.best).save(Checkpoint(step, weights, notes))

@@ -5,12 +5,13 @@ import collections
 import pathlib
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ml_collections import ConfigDict
 
 from crec_jax import devices
 from crec_jax.config import load_config
+from crec_jax.data import read_dataset
 from crec_jax.errors import InputError, Preempted
 from crec_jax.families.photos.family import PhotosFamily
 from crec_jax.generation.pipeline import write_pairs
@@ -40,18 +41,25 @@ def training_pairs(
     return balanced(pairs, config.seed) + open_pairs(expressions, instances, observer, config.seed)
 
 
-def is_drawn(
-    rows: Sequence[Record], instances: Mapping[int, PhotoInstances]
-) -> Callable[[Record], bool]:
-    """Tells a row whose box is one of these, which people drew, from one with the detector's."""
+def on_drawn_boxes(
+    holdout: Sequence[Record], given: Sequence[Record], instances: Mapping[int, PhotoInstances]
+) -> list[Record]:
+    """The true rows whose box people drew, in `given` or `instances`, and their false partners.
+
+    On the labels that the encoders made, a model would seem nearly always right.
+    """
     drawn: dict[int | str, list[Box]] = collections.defaultdict(list)
-    for row in rows:
+    for row in given:
         drawn[row.photo.key] += row.boxes
     for key, found in instances.items():
         drawn[key] += [thing.box for thing in found.objects]
-    return lambda row: any(
-        iou(box, other) > _SAME_BOX for box in row.boxes for other in drawn[row.photo.key]
-    )
+    true = [
+        row
+        for row in holdout
+        if any(iou(box, other) > _SAME_BOX for box in row.boxes for other in drawn[row.photo.key])
+    ]
+    partners = {(row.photo, row.counterparts[0]) for row in true if row.counterparts}
+    return true + [row for row in holdout if not row.box and (row.photo, row.query) in partners]
 
 
 def _is_plain(row: Record) -> bool:
@@ -88,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         train_and_evaluate(config, run)
     if (output := pathlib.Path(workdir / "shipped")).exists():
         shutil.rmtree(output)
-    export(runs, output, is_drawn(rows, instances))
+    export(runs, output, on_drawn_boxes(read_dataset(config).holdout, rows, instances))
 
 
 if __name__ == "__main__":

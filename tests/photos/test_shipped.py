@@ -106,7 +106,7 @@ def test_one_command_fine_tunes_it_on_a_table(model, predictor, tmp_path, monkey
     assert main.main(flags) == 0
     assert len(list((tmp_path / "cache").glob("photos-*/*"))) == 2
 
-    export([tmp_path / "run"], tmp_path / "exported", lambda _: True)
+    export([tmp_path / "run"], tmp_path / "exported", [])
     assert files_with_paths(tmp_path / "exported") == []
     tuned = TrainedModel.load(tmp_path / "exported")
     assert tuned.family.vocabulary >= model.family.vocabulary
