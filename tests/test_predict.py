@@ -77,13 +77,9 @@ def test_the_shipped_model_boxes_a_true_query_and_blames_the_wrong_word(shipped,
 
 
 def test_the_shipped_model_sees_that_the_suit_is_orange(shipped, astronaut):
-    assert shipped.predict(astronaut, "woman in orange suit")[0].found
-    assert shipped.predict(astronaut, "the woman in an orange suit")[0].found
-
-
-@pytest.mark.xfail(reason='It doubts that a flight suit is a "suit": 0.48.', strict=False)
-def test_the_shipped_model_finds_the_orange_suit_in_the_jpeg_too(shipped):
-    assert shipped.predict(EXAMPLE, "woman in orange suit")[0].found
+    for photo in (astronaut, EXAMPLE):
+        assert shipped.predict(photo, "woman in orange suit")[0].found
+        assert shipped.predict(photo, "the woman in an orange suit")[0].found
 
 
 @pytest.mark.parametrize(
