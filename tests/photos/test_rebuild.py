@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from crec_jax.data import read_dataset
+from crec_jax.inference.calibration import Calibration
 from crec_jax.inference.workdir import TrainedModel, Workdir
 from crec_jax.photos import rebuild
 from crec_jax.photos.export import export
@@ -34,14 +35,23 @@ def test_a_pair_is_peoples_if_an_expression_or_coco_has_its_box_on_that_photo():
     assert kept == [man[0], cup[0], man[1], cup[1]]
 
 
-def test_the_weights_load_as_float32_with_a_calibration_from_the_given_rows(tiny_workdir, tmp_path):
+def test_the_weights_load_as_float32_with_a_calibration_from_the_given_rows(
+    tiny_workdir, tmp_path, monkeypatch
+):
+    def with_boxes(self, box_logit, *_):  # The real one would refuse so few boxes.
+        return self._replace(box_shift=len(box_logit))
+
+    monkeypatch.setattr(Calibration, "with_boxes", with_boxes)
     before = TrainedModel.load(tiny_workdir)
     holdout = read_dataset(Workdir(tiny_workdir).read_run().config).holdout
-    for name, rows in {"same": holdout, "half": holdout[: len(holdout) // 2], "none": []}.items():
+    some = holdout[: len(holdout) // 2]
+    for name, rows in {"same": holdout, "half": some, "none": []}.items():
         export([tiny_workdir], tmp_path / name, rows)
     same, half, none = (TrainedModel.load(tmp_path / name) for name in ("same", "half", "none"))
     assert same.calibration.shift == pytest.approx(before.calibration.shift, abs=0.05)
-    assert half.calibration != same.calibration
+    assert half.calibration.shift != same.calibration.shift
+    assert half.calibration.box_shift == sum(bool(row.box) for row in some)
+    assert half.calibration.box_shift < same.calibration.box_shift
     assert none.calibration == before.calibration
     for path, x in before.weights.items():
         assert same.weights[path].dtype == np.float32
