@@ -74,7 +74,7 @@ class HubModel:
 
     def dense(self, prefix: str) -> Params:
         """A `torch.nn.Linear` as the parameters of `nn.Dense`."""
-        params = {"kernel": self._in_place(f"{prefix}.weight").T}
+        params = {"kernel": self.in_place(f"{prefix}.weight").T}
         if f"{prefix}.bias" in self:
             params["bias"] = self.tensor(f"{prefix}.bias")
         return params
@@ -85,7 +85,7 @@ class HubModel:
         scale, bias = ("gamma", "beta") if f"{prefix}.gamma" in self else ("weight", "bias")
         return {"scale": self.tensor(f"{prefix}.{scale}"), "bias": self.tensor(f"{prefix}.{bias}")}
 
-    def _in_place(self, key: str) -> np.ndarray:
+    def in_place(self, key: str) -> np.ndarray:
         """`tensor`, read-only: the copy that safetensors makes would slow every command."""
         if key not in self or self._layout[0][key]["dtype"] != "F32":
             return self.tensor(key)

@@ -1,8 +1,10 @@
-"""SigLIP (Zhai et al. 2023), with its pooling opened up to embed any region of a photo."""
+"""SigLIP (Zhai et al. 2023) and SigLIP 2 (Tschannen et al. 2025), opened up to embed any region."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import tokenizers
@@ -13,6 +15,7 @@ from crec_jax.pretrained.hub import HubModel, Params
 from crec_jax.pretrained.transformer import Encoder, Shape
 
 END = "</s>"  # It also pads.
+_GEMMA_END, _GEMMA_PAD = "<eos>", "<pad>"  # SigLIP 2 has Gemma's tokenizer.
 
 # The published configs leave out whatever equals these.
 _DEFAULTS = {
@@ -62,12 +65,13 @@ class ImageTower(nn.Module):
 
         `focus` scales the learnt attention: at 0 the region alone decides the weights.
         """
-        probe = focus * self.query(self.probe)
-        probe = jnp.broadcast_to(probe, (*regions.shape[:2], self.shape.width))
-        x = transformer.attend(
-            probe, self.key(tokens), self.value(tokens), self.shape.num_heads, regions
-        )
-        x = self.out(x)
+        heads = (*tokens.shape[:2], self.shape.num_heads, -1)
+        logits = (self.query(self.probe) * self.key(tokens)).reshape(heads)
+        # Every region has the same probe, and so the same attention but for its own weights.
+        attention = nn.softmax(focus * logits.sum(-1) / logits.shape[-1] ** 0.5, 1)
+        values = attention[..., None] * self.value(tokens).reshape(heads)
+        x = jnp.einsum("bnt,bthc->bnhc", regions, values) / (regions @ attention)[..., None]
+        x = self.out(jax.lax.collapse(x, 2))
         x += self.down(transformer.ACTIVATIONS[self.shape.activation](self.up(self.mlp_norm(x))))
         return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
@@ -134,13 +138,12 @@ def load_image_tower(
 def load_text_tower(
     checkpoint: HubModel, dtype: DTypeLike = jnp.float32
 ) -> tuple[TextTower, Params]:
-    """The text tower and its variables."""
+    """The text tower and its variables. The table of tokens stays in its file: see `reader`."""
     checkpoint.expect("siglip")
     shape = Shape.of(_DEFAULTS | checkpoint.config["text_config"])
-    table = checkpoint.tensor("text_model.embeddings.token_embedding.weight")
+    table = checkpoint.in_place("text_model.embeddings.token_embedding.weight")
     positions = checkpoint.tensor("text_model.embeddings.position_embedding.weight")
     params = {
-        "embed": {"embedding": table},
         "positions": positions,
         "encoder": transformer.read_encoder(
             checkpoint, "text_model.encoder.layers", shape.num_layers
@@ -148,9 +151,37 @@ def load_text_tower(
         "norm": checkpoint.norm("text_model.final_layer_norm"),
         "head": checkpoint.dense("text_model.head"),
     }
-    return TextTower(shape, len(table), len(positions)), transformer.with_kernels_in(
-        dtype, {"params": params}
-    )
+    params = transformer.with_kernels_in(dtype, params) | {"embed": {"embedding": table}}
+    return TextTower(shape, len(table), len(positions)), {"params": params}
+
+
+def reader(
+    tower: TextTower,
+    variables: Params,
+    places: Sequence[int] | None = None,
+    counts: Sequence[int] | None = None,
+) -> Callable[[np.ndarray], Array]:
+    """The tower, compiled. Only the rows in use leave its table, which in SigLIP 2 is 0.8 GB."""
+    params = dict(variables["params"])
+    table = params.pop("embed")["embedding"]
+
+    @jax.jit
+    def read(params: Params, rows: Array) -> Any:
+        ids = jnp.arange(len(rows)).reshape(-1, tower.max_tokens)
+        own = {"params": params | {"embed": {"embedding": rows}}}
+        return tower.clone(vocabulary_size=len(rows)).apply(own, ids, places, counts)
+
+    return lambda ids: read(params, table[ids.ravel()])
+
+
+def tokenize(
+    tokenizer: tokenizers.Tokenizer, texts: Sequence[str], length: int, most: int
+) -> Int[np.ndarray, "B length"]:
+    """Each text's first `most` pieces, an end, and padding."""
+    marks = (END, END) if tokenizer.token_to_id(_GEMMA_END) is None else (_GEMMA_END, _GEMMA_PAD)
+    end, pad = map(tokenizer.token_to_id, marks)
+    rows = (tokenizer.encode(text, add_special_tokens=False).ids[:most] for text in texts)
+    return np.array([(*row, end, *[pad] * (length - len(row) - 1)) for row in rows])
 
 
 def load_tokenizer(checkpoint: HubModel) -> tokenizers.Tokenizer:

@@ -58,6 +58,18 @@ def test_texts_match_transformers(tiny):
     tower, variables = siglip.load_text_tower(checkpoint)
     expected = unit(model.text_model(torch.tensor(ids)).pooler_output)
     np.testing.assert_allclose(jax.jit(tower.apply)(variables, ids), expected, atol=1e-5)
+    np.testing.assert_allclose(siglip.reader(tower, variables)(ids), expected, atol=1e-5)
+
+
+def test_siglip_2s_published_words_match_transformers():
+    checkpoint = HubModel("google/siglip2-base-patch16-224")
+    words = ["purple", "stethoscope", "a spotted salamander"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
+    ids = tokenizer(words, padding="max_length", max_length=64, return_tensors="pt").input_ids
+    model = transformers.SiglipTextModel.from_pretrained(checkpoint.folder).requires_grad_(False)
+    towers = TextEncoders(HubModel("google/owlvit-base-patch32"), checkpoint, jnp.float32, True)
+    found = list(towers.embed("siglip", words).values())
+    np.testing.assert_allclose(found, unit(model(ids).pooler_output), atol=1e-3)
 
 
 def test_published_words_match_transformers_and_the_first_heads_are_close():
@@ -79,8 +91,9 @@ def test_published_words_match_transformers_and_the_first_heads_are_close():
 
 
 @pytest.mark.slow
-def test_published_image_tower_in_bfloat16_is_close_to_transformers():
-    checkpoint = HubModel("google/siglip-base-patch16-224")
+@pytest.mark.parametrize("name", ["siglip", "siglip2"])
+def test_published_image_tower_in_bfloat16_is_close_to_transformers(name):
+    checkpoint = HubModel(f"google/{name}-base-patch16-224")
     pixels = data.astronaut()[None, :448:2, :448:2]
     model = transformers.SiglipVisionModel.from_pretrained(checkpoint.folder).requires_grad_(False)
     expected = unit(model(torch.tensor(pixels).permute(0, 3, 1, 2) / 127.5 - 1).pooler_output)

@@ -52,18 +52,19 @@ class TextEncoders:
 
     def can_read(self, word: str) -> bool:
         """Whether this is English to the encoders, rather than a typo, noise or another script."""
-        first, second = self._tokenizers
-        pieces = min(len(first.encode(word)), len(second.encode(word, add_special_tokens=False)))
-        if not word.isascii() or pieces == 1 or not self._is_open:
-            return word.isascii() and pieces == 1
+        if not word.isascii():
+            return False
+        pieces = len(self._owlvit_tokenizer.encode(word))
+        if not self._is_open:
+            return 1 in (pieces, len(self._siglip_tokenizer.encode(word, add_special_tokens=False)))
         dictionary = _dictionary()
-        if word in dictionary:
+        if pieces == 1 or word in dictionary:
             return True
         is_long = len(word) >= _LETTERS_PER_PIECE * pieces
         return is_long and not dictionary.known(dictionary.edit_distance_1(word))
 
     def _with_owlvit(self, texts: Sequence[str]) -> Embeddings:
-        tokenizer, (short, long) = self._tokenizers[0], _OWLVIT_LENGTHS
+        tokenizer, (short, long) = self._owlvit_tokenizer, _OWLVIT_LENGTHS
 
         def length(text: str) -> int:  # With a start and an end.
             return long if self._is_open and len(tokenizer.encode(text)) + 2 > short else short
@@ -76,11 +77,9 @@ class TextEncoders:
         return found
 
     def _with_siglip(self, texts: Sequence[str]) -> Embeddings:
-        tokenizer, (length, apply) = self._tokenizers[1], self._siglip
+        length, apply = self._siglip
         most = length - 1 if self._is_open else _FIRST_PIECES
-        end = tokenizer.token_to_id(siglip.END)
-        rows = (tokenizer.encode(text, add_special_tokens=False).ids[:most] for text in texts)
-        ids = np.array([(*row, *[end] * (length - len(row))) for row in rows])
+        ids = siglip.tokenize(self._siglip_tokenizer, texts, length, most)
         return dict(zip(texts, in_batches(apply, ids, _SIGLIP_BATCHES), strict=True))
 
     @functools.cached_property
@@ -92,17 +91,20 @@ class TextEncoders:
     def _siglip(self) -> tuple[int, Callable[[np.ndarray], Array]]:
         tower, variables = siglip.load_text_tower(self._embedder, self._dtype)
         is_base = (tower.max_tokens, tower.shape.width, tower.vocabulary_size) == (64, 768, 32000)
-        apply = tower.apply
-        if is_base and not self._is_open:
-            places = (*range(_FIRST_PIECES + 1), _IDLE_PLACE, *_BUSY_PLACES)
-            idle = tower.max_tokens + 1 - len(places)
-            counts = tuple(idle if place == _IDLE_PLACE else 1 for place in places)
-            apply = functools.partial(apply, places=places, counts=counts)
-        return tower.max_tokens, functools.partial(jax.jit(apply), variables)
+        if self._is_open or not is_base:
+            return tower.max_tokens, siglip.reader(tower, variables)
+        places = (*range(_FIRST_PIECES + 1), _IDLE_PLACE, *_BUSY_PLACES)
+        idle = tower.max_tokens + 1 - len(places)
+        counts = tuple(idle if place == _IDLE_PLACE else 1 for place in places)
+        return tower.max_tokens, siglip.reader(tower, variables, places, counts)
 
     @functools.cached_property
-    def _tokenizers(self) -> tuple[tokenizers.Tokenizer, tokenizers.Tokenizer]:
-        return owlvit.load_tokenizer(self._detector), siglip.load_tokenizer(self._embedder)
+    def _owlvit_tokenizer(self) -> tokenizers.Tokenizer:
+        return owlvit.load_tokenizer(self._detector)
+
+    @functools.cached_property
+    def _siglip_tokenizer(self) -> tokenizers.Tokenizer:
+        return siglip.load_tokenizer(self._embedder)
 
 
 def fill(
