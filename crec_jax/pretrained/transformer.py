@@ -11,7 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, DTypeLike, Float, Shaped
 
+from crec_jax import devices
 from crec_jax.pretrained.hub import HubModel, Params
+
+_LONG = 400  # Past so many tokens, only one head at a time fits in a processor's cache.
 
 # By the names that Hugging Face configs give as `hidden_act`.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -100,11 +103,17 @@ def attend(
     def heads(x: Array) -> Array:
         return x.reshape(*x.shape[:2], num_heads, -1).swapaxes(1, 2)
 
+    def mix(q: Array, k: Array, v: Array) -> Array:
+        logits = (q * q.shape[-1] ** -0.5) @ k.swapaxes(-1, -2)
+        if mask is not None:
+            logits += jnp.maximum(jnp.log(mask.astype(logits.dtype)), -1e9)[:, None]
+        return jax.nn.softmax(logits) @ v
+
     q, k, v = heads(query), heads(key), heads(value)
-    logits = (q * q.shape[-1] ** -0.5) @ k.swapaxes(-1, -2)
-    if mask is not None:
-        logits += jnp.maximum(jnp.log(mask.astype(logits.dtype)), -1e9)[:, None]
-    return (jax.nn.softmax(logits) @ v).swapaxes(1, 2).reshape(query.shape)
+    if mask is None and key.shape[1] > _LONG and devices.target().platform == "cpu":
+        each = jax.lax.map(lambda x: mix(*x), [jax.lax.collapse(x, 0, 2) for x in (q, k, v)])
+        return each.reshape(q.shape).swapaxes(1, 2).reshape(query.shape)
+    return mix(q, k, v).swapaxes(1, 2).reshape(query.shape)
 
 
 class Block(nn.Module):

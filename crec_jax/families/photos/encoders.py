@@ -1,11 +1,13 @@
 """The frozen image towers: everything that is computed once for a photo."""
 
+import concurrent.futures
 import functools
 import importlib.resources
 from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+import threadpoolctl
 from jaxtyping import Array, DTypeLike, Float
 from ml_collections import ConfigDict
 from PIL import Image
@@ -24,6 +26,8 @@ OTHER_NAME_PENALTY = 1.5
 THUMBNAIL, THUMBNAIL_SIDE = 320, 512
 
 _ACCELERATOR_BATCH = 8
+
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 @functools.cache
@@ -78,13 +82,17 @@ class ImageEncoders:
             mine = [i for i, x in enumerate(images) if self._sides[max(x.size) > THUMBNAIL] == side]
             for start in range(0, len(mine), size):
                 batch = [images[i] for i in (mine[start:] * size)[:size]]
-                detections = self._detect(_stretch(batch, side))
-                tower, _ = self._image_tower  # The first time, it loads while the detector runs.
-                tokens = self._tokens(_stretch(batch, tower.grid * tower.patch))
+                # Side by side, each tower fills the gaps that the other leaves on the cores.
+                with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                    pending = pool.submit(self._tokens_of, batch)
+                    detections = self._detect(_stretch(batch, side))
+                tokens = pending.result()
                 for row, index in enumerate(mine[start : start + size]):
                     found = owlvit.Detections(*(np.asarray(x)[row] for x in detections))  # type: ignore[arg-type]
                     own = tokens[row, None] if is_batched else tokens
-                    features[index] = self.describe(images[index], found, own, names)
+                    # NumPy's idle threads would spin for a while, on the cores that XLA needs.
+                    with _thread_pools().limit(limits=1, user_api="blas"):
+                        features[index] = self.describe(images[index], found, own, names)
         return [features[index] for index in range(len(images))]
 
     def describe(
@@ -104,7 +112,7 @@ class ImageEncoders:
         each_patch = np.eye(weights.shape[1], dtype=np.float32)
         pooled, whole = self._pool(tokens, np.concatenate([weights, each_patch])[None])
         colors = regions.color_histograms(image, candidates)
-        in_boxes, in_patches = np.split(np.asarray(pooled, np.float16)[0], [len(candidates)])
+        in_boxes, in_patches = np.split(np.asarray(pooled)[0], [len(candidates)])
         return {
             "size": np.array(image.size),
             "boxes": boxes[order],
@@ -116,7 +124,11 @@ class ImageEncoders:
             "patches": in_patches,
             "patch_weights": weights.astype(np.float16),
             "colors": colors.astype(np.float16),
-        } | ({"whole": np.asarray(whole, np.float16)[0]} if self._is_open else {})
+        } | ({"whole": np.asarray(whole)[0]} if self._is_open else {})
+
+    def _tokens_of(self, images: Sequence[Image.Image]) -> Float[Array, "B T C"]:
+        tower, _ = self._image_tower
+        return self._tokens(_stretch(images, tower.grid * tower.patch)).block_until_ready()
 
     @functools.cached_property
     def _detect(self) -> Callable[[np.ndarray], owlvit.Detections]:
@@ -140,7 +152,8 @@ class ImageEncoders:
 
         def pool(variables: dict, tokens: Array, weights: Array) -> tuple:
             apply = functools.partial(tower.apply, variables, tokens, method="pool")
-            return apply(weights, REGION_FOCUS), apply(np.ones((1, 1, tokens.shape[1]), "f"))
+            both = apply(weights, REGION_FOCUS), apply(np.ones((1, 1, tokens.shape[1]), "f"))
+            return tuple(x.astype(np.float16) for x in both)
 
         return functools.partial(jax.jit(pool), variables)
 
