@@ -1,5 +1,6 @@
 """The shipped head on photos unlike RefCOCO's, and fine-tuning it. One file, to load it once."""
 
+import copy
 import pathlib
 import re
 
@@ -10,10 +11,13 @@ import skimage.data
 from PIL import Image
 
 from crec_jax import main
+from crec_jax.families.photos.family import PhotosFamily
 from crec_jax.inference.workdir import SHIPPED, TrainedModel
 from crec_jax.photos.export import export
 from crec_jax.predict import Predictor
+from crec_jax.pretrained.hub import HubModel
 from input_pipeline.boxes import iou
+from input_pipeline.errors import InputError
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +65,15 @@ def test_a_head_of_the_first_release_gives_the_answers_that_it_gave_then():
         probability, box = then[result.query]
         assert result.probability == pytest.approx(probability, abs=0.01)
         assert result.best_box == pytest.approx(box, abs=1)
+
+
+def test_fine_tuning_takes_a_folder_of_its_own_siglip_and_refuses_the_other(model):
+    config = copy.deepcopy(model.config)
+    config.photos.siglip = str(HubModel.named(model.config.photos.siglip).folder)
+    assert PhotosFamily.create(config, [], model.family).vocabulary == model.family.vocabulary
+    config.photos.siglip = "google/siglip2-base-patch16-224"
+    with pytest.raises(InputError, match=r"reads another model\. Give google/siglip-base"):
+        PhotosFamily.create(config, [], model.family)
 
 
 def files_with_paths(folder):

@@ -24,6 +24,7 @@ from crec_jax.families.photos.scene import ENCODERS, unit
 from crec_jax.models.outputs import Outputs
 from crec_jax.storage.cache import Cache, content_key
 from crec_jax.weights import Variables
+from input_pipeline.errors import InputError
 from input_pipeline.files import write_atomically
 from input_pipeline.records import Photo, Record, by_photo
 from input_pipeline.text import Words, mirror_words
@@ -32,6 +33,7 @@ _VOCABULARY = "vocabulary.json"
 _MIN_WORD_COUNT = 3  # Rarer words may well be typos.
 _CENTRE_PHOTOS = 300
 _MAPPED_CHUNKS = 1500
+_SAME_MODEL = 0.5  # A cosine. Two models' embeddings of one word are unrelated.
 
 
 @dataclasses.dataclass
@@ -57,7 +59,10 @@ class PhotosFamily:
         nouns = {query[x.stop - 1] for _, query in queries for x in chunks_of(query)[:1]}
         new = sorted(nouns - set(parent.tuned)) if config.photos.num_proposals else []
         vocabulary = parent.vocabulary.union(words, mirror_words(words), new)
-        return cls(config, vocabulary, (*parent.tuned, *new), records, parent._stored)
+        family = cls(config, vocabulary, (*parent.tuned, *new), records, parent._stored)
+        if config.photos.siglip != parent.config.photos.siglip:
+            family._check_siglip(parent.config.photos.siglip)
+        return family
 
     @classmethod
     def load(cls, config: ConfigDict, directory: epath.Path) -> Self:
@@ -164,6 +169,19 @@ class PhotosFamily:
     ) -> tuple[Float[Array, "P Q"], Float[Array, "P Q"]]:
         """See `candidate_loss`."""
         return candidate_loss(outputs, boxes, has_box)
+
+    def _check_siglip(self, trained_on: str) -> None:
+        """A folder may hold the same model under another name, so a stored word decides."""
+        assert self._stored
+        stored = Cache(self._stored)
+        for key in (key for key in stored.keys() if key.startswith("words-siglip")):  # noqa: SIM118
+            for word, then in list(texts.from_arrays(stored.read(key)).items())[:1]:
+                now = self.features.text_encoders.embed("siglip", [word])[word]
+                if now.shape != then.shape or now @ then < _SAME_MODEL:
+                    raise InputError(
+                        f"config.photos.siglip is {self.config.photos.siglip}, but the head of "
+                        f"config.init_from reads another model. Give {trained_on}, or a copy of it."
+                    )
 
     def _fit_chunk_map(self, queries: Sequence[Words], centre: np.ndarray) -> Variables:
         chunks = {x.text: query[x.start : x.stop] for query in queries for x in chunks_of(query)}
