@@ -153,7 +153,7 @@ class ImageEncoders:
         def pool(variables: dict, tokens: Array, weights: Array) -> tuple:
             apply = functools.partial(tower.apply, variables, tokens, method="pool")
             both = apply(weights, REGION_FOCUS), apply(np.ones((1, 1, tokens.shape[1]), "f"))
-            return tuple(x.astype(np.float16) for x in both)
+            return jax.tree.map(lambda x: x.astype(np.float16), both)
 
         return functools.partial(jax.jit(pool), variables)
 
