@@ -178,10 +178,15 @@ def tokenize(
     tokenizer: tokenizers.Tokenizer, texts: Sequence[str], length: int, most: int
 ) -> Int[np.ndarray, "B length"]:
     """Each text's first `most` pieces, an end, and padding."""
-    marks = (END, END) if tokenizer.token_to_id(_GEMMA_END) is None else (_GEMMA_END, _GEMMA_PAD)
+    marks = (_GEMMA_END, _GEMMA_PAD) if is_multilingual(tokenizer) else (END, END)
     end, pad = map(tokenizer.token_to_id, marks)
     rows = (tokenizer.encode(text, add_special_tokens=False).ids[:most] for text in texts)
     return np.array([(*row, end, *[pad] * (length - len(row) - 1)) for row in rows])
+
+
+def is_multilingual(tokenizer: tokenizers.Tokenizer) -> bool:
+    """Whether it is SigLIP 2's, in which a whole word may be of any language."""
+    return tokenizer.token_to_id(_GEMMA_END) is not None
 
 
 def load_tokenizer(checkpoint: HubModel) -> tokenizers.Tokenizer:

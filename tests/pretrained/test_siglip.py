@@ -70,6 +70,13 @@ def test_siglip_2s_published_words_match_transformers():
     towers = TextEncoders(HubModel("google/owlvit-base-patch32"), checkpoint, jnp.float32, True)
     found = list(towers.embed("siglip", words).values())
     np.testing.assert_allclose(found, unit(model(ids).pooler_output), atol=1e-3)
+    assert [towers.can_read(word) for word in ("stethoscope", "izquierda")] == [True, False]
+
+
+def test_a_word_that_only_the_first_siglip_has_whole_is_read():
+    models = HubModel("google/owlvit-base-patch32"), HubModel("google/siglip-base-patch16-224")
+    towers = TextEncoders(*models, jnp.float32, True)
+    assert [towers.can_read(word) for word in ("jalapeno", "30", "xqzzy")] == [True, True, False]
 
 
 def test_published_words_match_transformers_and_the_first_heads_are_close():

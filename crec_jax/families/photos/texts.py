@@ -52,13 +52,13 @@ class TextEncoders:
 
     def can_read(self, word: str) -> bool:
         """Whether this is English to the encoders, rather than a typo, noise or another script."""
-        if not word.isascii():
-            return False
-        pieces = len(self._owlvit_tokenizer.encode(word))
-        if not self._is_open:
-            return 1 in (pieces, len(self._siglip_tokenizer.encode(word, add_special_tokens=False)))
+        pieces, second = len(self._owlvit_tokenizer.encode(word)), self._siglip_tokenizer
+        if not siglip.is_multilingual(second):
+            pieces = min(pieces, len(second.encode(word, add_special_tokens=False)))
+        if not word.isascii() or pieces == 1 or not self._is_open:
+            return word.isascii() and pieces == 1
         dictionary = _dictionary()
-        if pieces == 1 or word in dictionary:
+        if word in dictionary:
             return True
         is_long = len(word) >= _LETTERS_PER_PIECE * pieces
         return is_long and not dictionary.known(dictionary.edit_distance_1(word))
