@@ -230,7 +230,7 @@ def photos(config: ConfigDict) -> None:
     config.family = "photos"
     config.photos = head = ConfigDict()  # In place of `config.model`.
     head.owlvit = OWLVIT
-    head.siglip = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
+    head.siglip = "google/siglip2-base-patch16-224@75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2"
     head.image_side = 704  # What OWL-ViT sees.
     head.num_candidates = 20  # The likeliest objects, whatever the query.
     head.num_proposals = 16  # Further candidates, found for each query.

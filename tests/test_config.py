@@ -94,3 +94,9 @@ def test_the_photos_preset_follows_the_head_that_it_starts_from():
     assert following(preset, three).photos.num_heads == 3
     first.config.init_from = "shipped"
     assert following(first.config, preset).photos.num_proposals == preset.photos.num_proposals
+    assert following(first.config, preset).photos.siglip == preset.photos.siglip
+    assert preset.photos.siglip != first.config.photos.siglip
+    three.photos.siglip = first.config.photos.siglip
+    assert following(preset, three).photos.siglip == first.config.photos.siglip
+    preset.photos.siglip = "my/folder"
+    assert following(preset, three).photos.siglip == "my/folder"

@@ -1,7 +1,8 @@
 """Pairs on what RefCOCO never asks for: any noun, parts, several objects, captions and relations.
 
 They come from COCO's boxes and from `sightings`. A false noun or place is one that is true of
-another photo, so that the words alone say little of the label.
+another photo, so that the words alone say little of the label. Rare nouns are the exception: few
+are true of any.
 """
 
 import collections
@@ -25,6 +26,7 @@ from input_pipeline.text import split_words
 
 # How many of each kind a photo gives at most.
 _SIGHTED, _WORN, _ANNOTATED, _BELONGINGS, _TEXTURED, _CAPTIONS, _RELATIONS = 3, 4, 4, 5, 2, 3, 2
+_RARE = 2
 _MIN_AREA = 0.002  # Of the photo, for the largest of a category's objects.
 _BACKLOG = 60
 
@@ -54,6 +56,8 @@ class _Seen(NamedTuple):
     backdrops: list[Sighting]
     absent_backdrops: set[str]
     suspected: set[str]  # Where COCO's boxes rule one of these out, it is a hard negative.
+    rare: list[Sighting]
+    mistaken_rare: list[str]
 
 
 def open_pairs(
@@ -68,11 +72,11 @@ def open_pairs(
         found = instances.get(photo.key) or PhotoInstances(photo.size(), [])  # type: ignore[arg-type]
         known = _annotated(found, photo.size()), *observer.look(photo), concepts_of(rows, found)
         places, belongings = observer.rank_places(photo), observer.find_on(photo, _owners(rows))
-        rest = *observer.look_behind(photo), observer.suspect(photo)
+        rest = *observer.look_behind(photo), observer.suspect(photo), *observer.look_for_rare(photo)
         photos.append(_Seen(rows[0], photo.size(), *known, places, belongings, *rest))
     writer = _Writer(photos, observer, random.Random(seed))
     makers = [writer.names, writer.belongings, writer.backdrops, writer.textures]
-    makers += [writer.two_colors, writer.captions, writer.relations]
+    makers += [writer.two_colors, writer.captions, writer.relations, writer.rare_names]
     return [pair for seen in photos for make in makers for pair in make(seen) if pair]
 
 
@@ -112,6 +116,7 @@ class _Writer:
         self._counts = collections.Counter(
             x.noun for seen in photos for x in seen.annotated + seen.sighted + seen.backdrops
         )
+        self._counts.update(noun for seen in photos for noun in seen.mistaken_rare)
         # Each use of a word as the true one earns it one as the false one.
         self._owed: dict[str, list[str]] = collections.defaultdict(list)
 
@@ -123,6 +128,18 @@ class _Writer:
         for thing in picked + self._some(seen.annotated, _ANNOTATED):
             if len(thing.boxes) <= MAX_BOXES:
                 yield self._name(seen, thing)
+
+    def rare_names(self, seen: _Seen) -> Iterator[Pair | None]:
+        """OWL-ViT sees many a rare thing that isn't there, and users ask for those too."""
+        false = [
+            x for x in seen.mistaken_rare if lexicon.concept_of_category(x) not in seen.concepts
+        ]
+        false.sort(key=lambda noun: -(self._rng.random() ** self._counts[noun]))
+        true = self._some(seen.rare, _RARE) + self._some(seen.sighted + seen.annotated, _RARE)
+        true = [x for x in true if len(x.boxes) <= MAX_BOXES][:_RARE]
+        for thing, noun in zip(true, false, strict=False):
+            template = f"{self._article(thing.noun, ('a', 'a', 'the', ''))} {{}}"
+            yield _pair(seen, thing.boxes, template, thing.noun, noun, AttributeType.HEAD_NOUN)
 
     def belongings(self, seen: _Seen) -> Iterator[Pair | None]:
         """With an article, "a red shirt" is the shirt. Without, RefCOCO means its wearer."""

@@ -21,6 +21,7 @@ from input_pipeline.text import split_words
 
 COLORS = tuple("black white gray brown red orange yellow green blue purple pink".split())  # noqa: SIM905
 NOUN_LISTS = ("worn", "worn in pairs", "parts", "things")
+_APART = ("backdrops", "rare")  # Nouns too, but no rivals to those.
 _TEXTURES = {"worn": "patterns", "worn in pairs": "patterns", "things": "materials"}
 _BUILT = ("wall", "floor", "ceiling", "sidewalk", "path", "platform")  # Backdrops with a material.
 
@@ -31,6 +32,7 @@ _RIVAL_BOX = 0.8  # And a name goes to every box within this of its best one.
 # SigLIP's score for a look-alike. Of COCO's categories that fail so, 8% are there all the same.
 _DENIES = 1.5
 _OUTBID = 0.6  # The lead of a better name, without which a sure box stands.
+_SHORTLIST = 10  # A rare noun that SigLIP ranks below this many others is not there.
 _STANDS_OUT = 1.6  # SigLIP's score for a texture.
 _MIN_AREA = 0.001
 _BACKDROP_AREA = 0.08
@@ -73,12 +75,12 @@ class Observer:
         actions = [action.split()[0] for action in lists["actions"]]
         texts = {"nouns": self.nouns, "places": places, "actions": actions}
         looks = {"colors": list(COLORS)} | {title: lists[title] for title in _TEXTURES.values()}
-        texts |= looks | {"backdrops": lists["backdrops"] + self.nouns}
+        texts |= looks | {title: lists[title] + self.nouns for title in _APART}
         family.prepare(photos, [split_words(x) for each in texts.values() for x in each])
         # COCO's names come last, as rivals: a motorcycle is not the likeliest wheelchair.
         prompts = {"nouns": list(map(prompt, [*self.nouns, *object_names()]))} | looks
-        prompts["backdrops"] = list(map(prompt, lists["backdrops"]))
-        family.features.add_texts("owlvit", prompts["nouns"] + prompts["backdrops"], True)
+        prompts |= {title: list(map(prompt, lists[title])) for title in _APART}
+        family.features.add_texts("owlvit", [x for each in prompts.values() for x in each], True)
         self._featurizer, self._features, self._looks = family.featurizer, family.features, looks
         self._textures = {noun: x for title, x in _TEXTURES.items() for noun in lists[title]}
         known = family.features.embeddings
@@ -142,6 +144,24 @@ class Observer:
         logits = self._noun_logits(self._featurizer.view(photo, None).arrays)
         chances = special.expit(logits.max(0))[len(self.nouns) :]
         return {x for x, chance in zip(object_names(), chances, strict=True) if chance > _ABSENT}
+
+    def look_for_rare(self, photo: Photo) -> tuple[list[Sighting], list[str]]:
+        """Of the rare nouns that OWL-ViT sees, those that are there, and those that are not."""
+        arrays, frame = self._featurizer.view(photo, None)
+        boxes, logits = arrays["boxes"], self._noun_logits(arrays, "rare")
+        best = np.maximum(logits.max(1), self._noun_logits(arrays).max(1))
+        sightings, mistaken = [], []
+        for index in np.flatnonzero(special.expit(logits.max(0)) > _POSSIBLE):
+            noun, row = word_lists()["rare"][index], logits[:, index].argmax()
+            scores = self._second_opinion("rare", arrays["siglip"][row])
+            rank, lead = (scores > scores[index]).sum(), best[row] - logits[row, index]
+            is_plain = (boxes[row, 2:] - boxes[row, :2]).prod() > _PLAIN_AREA
+            if rank < 2 and lead < _RIVAL_NAME:
+                found = frame.to_photo(boxes[_distinct(boxes, logits[:, index])]).round(1)
+                sightings.append(Sighting(noun, list(map(from_corners, found)), None, []))
+            elif rank >= _SHORTLIST and (is_plain or lead > _OUTBID):
+                mistaken.append(noun)
+        return sightings, mistaken
 
     def look_behind(self, photo: Photo) -> tuple[list[Sighting], set[str]]:
         """The backdrops that the photo shows, and those that it doesn't. SigLIP decides."""
@@ -209,11 +229,11 @@ class Observer:
         ruled_out = [words[index] for index in first[3:] if index in second[3:]]
         return words[first[0]] if is_agreed else None, ruled_out
 
-    def _noun_logits(self, arrays: Arrays) -> Float[np.ndarray, "T B"]:
-        """OWL-ViT's, on each real detection: for `nouns`, and then for `object_names`."""
+    def _noun_logits(self, arrays: Arrays, words: str = "nouns") -> Float[np.ndarray, "T B"]:
+        """OWL-ViT's, on each real detection. "nouns" are `nouns`, and then `object_names`."""
         is_real = arrays["scale"] > 0
         shift, scale = (arrays[name][is_real, None] for name in ("shift", "scale"))
-        return (arrays["owlvit"][is_real] @ self._owlvit["nouns"].T + shift) * scale
+        return (arrays["owlvit"][is_real] @ self._owlvit[words].T + shift) * scale
 
     def _two_colors(self, owlvit: np.ndarray, siglip: np.ndarray) -> list[str]:
         opinions = self._owlvit["colors"] @ owlvit, self._second_opinion("colors", siglip)

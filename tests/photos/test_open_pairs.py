@@ -40,6 +40,9 @@ class AllSeeing:
     def suspect(self, photo):
         return set()
 
+    def look_for_rare(self, photo):
+        return [], []
+
     def find_on(self, photo, owners):
         return dict.fromkeys(owners, HIGH)
 
@@ -139,6 +142,22 @@ def test_a_category_that_the_detector_suspects_is_false_first_but_only_where_coc
     steps = collections.Counter((names.index(x.query[-1]) - x.photo.key) % 4 for _, x in made)
     assert steps[0] == 0
     assert steps[1] > 0.9 * len(made) > 150
+
+
+def test_a_rare_noun_is_false_where_it_was_mistaken_unless_people_named_its_like():
+    class Fanciful(AllSeeing):
+        def look_for_rare(self, photo):
+            return [Sighting("tuba", [LOW], None, [])], ["necktie", "harp"]
+
+    said = [("it",), ("the", "tie")]
+    rows = [Record(Room(key), said[key % 2], HIGH, "train") for key in range(40)]
+    made = [x for x in open_pairs(rows, {}, Fanciful(), 0) if x[1].query[-1] in ("necktie", "harp")]
+    false = {(row.photo.key % 2, row.query[-1]) for _, row in made}
+    assert false == {(0, "necktie"), (0, "harp"), (1, "harp")}
+    assert sum(true.query[-1] == "tuba" for true, _ in made) == len(rows)
+    for true, row in made:
+        assert true.box == ({"tuba": LOW} | true.photo.things)[true.query[-1]]
+        assert row.box is None and row.query[:-1] == true.query[:-1]
 
 
 def test_balancing_drops_a_word_that_is_only_ever_false():

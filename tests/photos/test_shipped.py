@@ -12,6 +12,7 @@ from PIL import Image
 
 from crec_jax import main
 from crec_jax.families.photos.family import PhotosFamily
+from crec_jax.families.photos.texts import TextEncoders
 from crec_jax.inference.workdir import SHIPPED, TrainedModel
 from crec_jax.photos.export import export
 from crec_jax.predict import Predictor
@@ -67,12 +68,21 @@ def test_a_head_of_the_first_release_gives_the_answers_that_it_gave_then():
         assert result.best_box == pytest.approx(box, abs=1)
 
 
-def test_fine_tuning_takes_a_folder_of_its_own_siglip_and_refuses_the_other(model):
+@pytest.mark.parametrize("name", ["owlvit", "siglip"])
+def test_fine_tuning_takes_a_folder_of_its_own_encoder_and_refuses_another(
+    model, name, monkeypatch
+):
     config = copy.deepcopy(model.config)
-    config.photos.siglip = str(HubModel.named(model.config.photos.siglip).folder)
+    config.photos[name] = str(HubModel.named(model.config.photos[name]).folder)
     assert PhotosFamily.create(config, [], model.family).vocabulary == model.family.vocabulary
-    config.photos.siglip = "google/siglip2-base-patch16-224"
-    with pytest.raises(InputError, match=r"reads another model\. Give google/siglip-base"):
+    if name == "siglip":
+        config.photos.siglip = "google/siglip-base-patch16-224"
+    else:  # Spares a download: another model's embedding is as good as a random one.
+        noise = np.random.default_rng(0).normal(size=512) / 512**0.5
+        monkeypatch.setattr(TextEncoders, "embed", lambda _, __, texts: {texts[0]: noise})
+    with pytest.raises(
+        InputError, match=rf"photos\.{name} is .*another model\. Give google/{name}"
+    ):
         PhotosFamily.create(config, [], model.family)
 
 

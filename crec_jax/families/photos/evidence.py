@@ -33,10 +33,8 @@ def of_words(
     owlvit: Array,
     siglip: Array,
     mask: Bool[Array, "P Q L 1"],
-    drift: Float[Array, "P Q L 1"] | float = 0.0,
 ) -> list[Cue]:
-    """For each word alone, given its centred embeddings. `drift` is added to OWL-ViT's logits."""
-    logits += drift
+    """For each word alone, given its centred embeddings."""
     best, own = largest(logits, -1, keepdims=True), at_candidates(logits, scene)
     odds = jnp.exp(logits - best)
     inside, near = (jnp.log(odds @ x.mT + 1e-3) for x in (scene.inside, scene.near))
@@ -44,8 +42,8 @@ def of_words(
     salience = nn.softmax(objectness / 2)
     cues = [own / 3 + 2, (own - best) / 3 + 1, (own - objectness) / 3 + 1, inside / 2, near / 2]
     cues.append(jnp.broadcast_to(best / 2 + 2, own.shape))
-    for words, boxes, shift in ((owlvit, scene.owlvit, drift / 3), (siglip, scene.siglip, 0)):
-        cosine = _COSINE_GAIN * words @ boxes.mT + shift
+    for words, boxes in ((owlvit, scene.owlvit), (siglip, scene.siglip)):
+        cosine = _COSINE_GAIN * words @ boxes.mT
         cues += [cosine, cosine - (cosine * salience).sum(-1, keepdims=True)]
     maps = _patch_maps(scene, siglip)
     alone = jnp.log(maps @ scene.patch_weights.mT + 1e-6)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Self
@@ -60,8 +61,9 @@ class PhotosFamily:
         new = sorted(nouns - set(parent.tuned)) if config.photos.num_proposals else []
         vocabulary = parent.vocabulary.union(words, mirror_words(words), new)
         family = cls(config, vocabulary, (*parent.tuned, *new), records, parent._stored)
-        if config.photos.siglip != parent.config.photos.siglip:
-            family._check_siglip(parent.config.photos.siglip)
+        for name in ENCODERS:
+            if config.photos[name] != parent.config.photos[name]:
+                family._check_encoder(name, parent.config.photos[name])
         return family
 
     @classmethod
@@ -170,18 +172,19 @@ class PhotosFamily:
         """See `candidate_loss`."""
         return candidate_loss(outputs, boxes, has_box)
 
-    def _check_siglip(self, trained_on: str) -> None:
+    def _check_encoder(self, name: str, trained_on: str) -> None:
         """A folder may hold the same model under another name, so a stored word decides."""
         assert self._stored
-        stored = Cache(self._stored)
-        for key in (key for key in stored.keys() if key.startswith("words-siglip")):  # noqa: SIM118
-            for word, then in list(texts.from_arrays(stored.read(key)).items())[:1]:
-                now = self.features.text_encoders.embed("siglip", [word])[word]
-                if now.shape != then.shape or now @ then < _SAME_MODEL:
-                    raise InputError(
-                        f"config.photos.siglip is {self.config.photos.siglip}, but the head of "
-                        f"config.init_from reads another model. Give {trained_on}, or a copy of it."
-                    )
+        stored, start = Cache(self._stored), f"words-{name}"
+        files = (stored.read(key) for key in stored.keys() if key.startswith(start))  # noqa: SIM118
+        words = (entry for file in files for entry in texts.from_arrays(file).items())
+        for word, then in itertools.islice(words, 1):
+            now = self.features.text_encoders.embed(name, [word])[word]
+            if now.shape != then.shape or now @ then < _SAME_MODEL:
+                raise InputError(
+                    f"config.photos.{name} is {self.config.photos[name]}, but the head of "
+                    f"config.init_from reads another model. Give {trained_on}, or a copy of it."
+                )
 
     def _fit_chunk_map(self, queries: Sequence[Words], centre: np.ndarray) -> Variables:
         chunks = {x.text: query[x.start : x.stop] for query in queries for x in chunks_of(query)}

@@ -19,6 +19,8 @@ FROZEN = ("centres", "scene/centres", "photo_centre", "chunk_map", "rivals")
 _WORD_GAIN = 20  # Centred embeddings have length 1, and a dense layer wants entries of about 1.
 _RELATION_CUES = 3
 _DRIFT = 1.2  # In OWL-ViT's logits.
+_STRETCH = 0.35  # In the logarithm of its cosines.
+_NOUN_DROPOUT = 0.35
 
 
 class Context(nn.Module):
@@ -164,6 +166,9 @@ class Head(nn.Module):
             number = query["chunk_number"]
             is_last = number != roll(number[..., None].astype(jnp.float32), -1)[..., 0]
             roles = jnp.stack([number == 0, number == 1, is_last & (number > 0)], -1)
+            # A noun is hidden more often, or it comes to mean only what it did in training.
+            rarer = nn.Dropout(_NOUN_DROPOUT, (-1,), deterministic=not train)(hidden)
+            hidden = jnp.where(roles[..., 2:], rarer, hidden)
             hidden += nn.Dense(self.width, name="roles")(roles.astype(jnp.float32))
         words = Context()(hidden, mask)
         sentence = (nn.softmax(nn.Dense(1)(words), 2, where=mask) * words).sum(2, keepdims=True)
@@ -229,8 +234,9 @@ class Head(nn.Module):
         summed = (number == number.mT).astype(jnp.float32) @ siglip
         chunks = ChunkMap(name="chunk_map")(summed, query["chunk"]) * (number > 0)
         [whole] = Centres(name="photo_centre")({"whole": photo["whole"]})
-        word_drift, chunk_drift = self._drift(query) if train else (0.0, 0.0)
-        cues = evidence.of_words(scene, of_words, owlvit, siglip, mask[..., None], word_drift)
+        word_drift, chunk_drift, stretch = self._drift(query) if train else (0.0, 0.0, 1.0)
+        owlvit, of_words = stretch * owlvit, of_words + word_drift
+        cues = evidence.of_words(scene, of_words, owlvit, siglip, mask[..., None])
         cues += evidence.of_chunks(scene, of_chunks + chunk_drift, chunks)
         at_boxes, at_whole = Rivals(name="rivals")(scene.siglip, whole[:, None])
         cues += evidence.against_rivals([siglip, chunks], scene.siglip, at_boxes)
@@ -251,8 +257,9 @@ class Head(nn.Module):
         """A random bias of OWL-ViT's for or against each word and chunk, alike for texts alike.
 
         It picked many of the training labels, so without this it would seem never to be wrong.
+        The last, a factor for a word's cosines, is drawn apart, or the head would cancel the bias.
         """
-        texts = [self.centres({"owlvit": query[name]})[0] for name in ("owlvit", "chunk")]
-        shape = (*texts[0].shape[:2], texts[0].shape[-1], 1)
-        bias = _DRIFT * jax.random.normal(self.make_rng("dropout"), shape)
-        return [text @ bias for text in texts]
+        word, chunk = (self.centres({"owlvit": query[name]})[0] for name in ("owlvit", "chunk"))
+        shape = (2, *word.shape[:2], word.shape[-1], 1)
+        bias, gain = jax.random.normal(self.make_rng("dropout"), shape)
+        return [_DRIFT * word @ bias, _DRIFT * chunk @ bias, jnp.exp(_STRETCH * word @ gain)]
