@@ -1,12 +1,13 @@
 """SigLIP (Zhai et al. 2023) and SigLIP 2 (Tschannen et al. 2025), opened up to embed any region."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import sentencepiece
 import tokenizers
 from jaxtyping import Array, DTypeLike, Float, Int, UInt8
 
@@ -174,19 +175,33 @@ def reader(
     return lambda ids: read(params, table[ids.ravel()])
 
 
-def tokenize(
-    tokenizer: tokenizers.Tokenizer, texts: Sequence[str], length: int, most: int
-) -> Int[np.ndarray, "B length"]:
-    """Each text's first `most` pieces, an end, and padding."""
-    marks = (_GEMMA_END, _GEMMA_PAD) if is_multilingual(tokenizer) else (END, END)
+class Pieces(NamedTuple):
+    """A tokenizer, with the ids that end and pad a text."""
+
+    split: Callable[[str], list[int]]
+    end: int
+    pad: int
+
+    @property
+    def is_multilingual(self) -> bool:
+        """Whether it is SigLIP 2's, in which a whole word may be of any language."""
+        return self.end != self.pad
+
+    def rows(self, texts: Sequence[str], length: int, most: int) -> Int[np.ndarray, "B length"]:
+        """Each text's first `most` pieces, an end, and padding."""
+        rows = (self.split(text)[:most] for text in texts)
+        return np.array([(*row, self.end, *[self.pad] * (length - len(row) - 1)) for row in rows])
+
+
+def load_pieces(checkpoint: HubModel) -> Pieces:
+    """SigLIP 2's tokenizer.json takes seconds to load, so its SentencePiece model comes first."""
+    if (path := checkpoint.folder / "tokenizer.model").is_file():
+        model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        return Pieces(model.encode, model.eos_id(), model.pad_id())
+    tokenizer = load_tokenizer(checkpoint)
+    marks = (END, END) if tokenizer.token_to_id(_GEMMA_END) is None else (_GEMMA_END, _GEMMA_PAD)
     end, pad = map(tokenizer.token_to_id, marks)
-    rows = (tokenizer.encode(text, add_special_tokens=False).ids[:most] for text in texts)
-    return np.array([(*row, end, *[pad] * (length - len(row) - 1)) for row in rows])
-
-
-def is_multilingual(tokenizer: tokenizers.Tokenizer) -> bool:
-    """Whether it is SigLIP 2's, in which a whole word may be of any language."""
-    return tokenizer.token_to_id(_GEMMA_END) is not None
+    return Pieces(lambda text: tokenizer.encode(text, add_special_tokens=False).ids, end, pad)
 
 
 def load_tokenizer(checkpoint: HubModel) -> tokenizers.Tokenizer:

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import spellchecker
 import transformers
 from skimage import data
 
@@ -71,6 +72,17 @@ def test_siglip_2s_published_words_match_transformers():
     found = list(towers.embed("siglip", words).values())
     np.testing.assert_allclose(found, unit(model(ids).pooler_output), atol=1e-3)
     assert [towers.can_read(word) for word in ("stethoscope", "izquierda")] == [True, False]
+
+
+def test_siglip_2s_two_tokenizer_files_give_the_same_ids(tmp_path):
+    checkpoint = HubModel("google/siglip2-base-patch16-224")
+    assert checkpoint.file("tokenizer.model")
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        (tmp_path / name).symlink_to(checkpoint.file(name))
+    texts = ["a red shirt", "猫", "naïve café", "30", *sorted(spellchecker.SpellChecker())[::100]]
+    quick, slow = map(siglip.load_pieces, (checkpoint, HubModel(str(tmp_path))))
+    assert quick.is_multilingual and slow.is_multilingual
+    np.testing.assert_array_equal(quick.rows(texts, 6, 5), slow.rows(texts, 6, 5))
 
 
 def test_a_word_that_only_the_first_siglip_has_whole_is_read():

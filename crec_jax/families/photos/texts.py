@@ -52,9 +52,9 @@ class TextEncoders:
 
     def can_read(self, word: str) -> bool:
         """Whether this is English to the encoders, rather than a typo, noise or another script."""
-        pieces, second = len(self._owlvit_tokenizer.encode(word)), self._siglip_tokenizer
-        if not siglip.is_multilingual(second):
-            pieces = min(pieces, len(second.encode(word, add_special_tokens=False)))
+        pieces = len(self._owlvit_tokenizer.encode(word))
+        if not self._siglip_pieces.is_multilingual:
+            pieces = min(pieces, len(self._siglip_pieces.split(word)))
         if not word.isascii() or pieces == 1 or not self._is_open:
             return word.isascii() and pieces == 1
         dictionary = _dictionary()
@@ -79,7 +79,7 @@ class TextEncoders:
     def _with_siglip(self, texts: Sequence[str]) -> Embeddings:
         length, apply = self._siglip
         most = length - 1 if self._is_open else _FIRST_PIECES
-        ids = siglip.tokenize(self._siglip_tokenizer, texts, length, most)
+        ids = self._siglip_pieces.rows(texts, length, most)
         return dict(zip(texts, in_batches(apply, ids, _SIGLIP_BATCHES), strict=True))
 
     @functools.cached_property
@@ -103,8 +103,8 @@ class TextEncoders:
         return owlvit.load_tokenizer(self._detector)
 
     @functools.cached_property
-    def _siglip_tokenizer(self) -> tokenizers.Tokenizer:
-        return siglip.load_tokenizer(self._embedder)
+    def _siglip_pieces(self) -> siglip.Pieces:
+        return siglip.load_pieces(self._embedder)
 
 
 def fill(
