@@ -34,7 +34,7 @@ _ADDED = {
     "train.min_steps": 0,
 }
 _SECTIONS = ("family", "data", "binding", "optimizer", "train")
-_FIRST_SIGLIP = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
+FIRST_SIGLIP = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
 _FIRST_PHOTOS_PRESET = {
     "data.holdout": 0.06,
     "data.max_words": 15,
@@ -43,7 +43,7 @@ _FIRST_PHOTOS_PRESET = {
     "photos.image_side": 512,
     "photos.num_candidates": 32,
     "photos.num_proposals": 0,
-    "photos.siglip": _FIRST_SIGLIP,
+    "photos.siglip": FIRST_SIGLIP,
     "photos.training_words": 1000,
     "train.epochs": (18.0, 1.8),
     "train.min_steps": 0,
@@ -180,7 +180,7 @@ def following(config: ConfigDict, earlier: ConfigDict | None) -> ConfigDict:
         return config
     config = copy.deepcopy(config)
     now, preset = flat_config(config), flat_config(load_packaged("photos"))
-    if {config.photos.siglip, earlier.photos.siglip} == {_FIRST_SIGLIP, preset["photos.siglip"]}:
+    if {config.photos.siglip, earlier.photos.siglip} == {FIRST_SIGLIP, preset["photos.siglip"]}:
         config.photos.siglip = earlier.photos.siglip  # A head can read no other.
     if config.photos.num_proposals and not earlier.photos.num_proposals:
         unchanged = {key: x for key, x in _FIRST_PHOTOS_PRESET.items() if now[key] == preset[key]}

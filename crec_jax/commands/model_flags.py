@@ -34,7 +34,8 @@ def load(args: argparse.Namespace) -> "TrainedModel":
     """The model that the flags name."""
     from crec_jax.inference.workdir import Workdir
 
-    workdir = Workdir.named(args.workdir)
+    given = {key: text for key, _, text in (x.partition("=") for x in args.overrides)}
+    workdir = Workdir.named(args.workdir, given.get("photos.siglip"))
     config = workdir.read_run().config
     if args.config:
         logger.warning("--config is ignored: the config is that of %s.", workdir.path)

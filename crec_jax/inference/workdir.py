@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import pathlib
 from collections.abc import Collection, Mapping
@@ -12,16 +13,22 @@ from ml_collections import ConfigDict
 
 from crec_jax.config import lacking_keys, stored_config
 from crec_jax.families.lookup import family_class
+from crec_jax.families.photos.family import PhotosFamily
 from crec_jax.families.protocol import Family
 from crec_jax.inference.calibration import Calibration
+from crec_jax.pretrained.hub import HubModel
+from crec_jax.pretrained.siglip import is_first
 from crec_jax.storage.cache import content_key
 from crec_jax.storage.checkpoints import Checkpoint, Checkpoints, forget_listings
 from crec_jax.weights import Weights
 from input_pipeline.errors import InputError
 from input_pipeline.files import is_remote, write_atomically
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 2
 SHIPPED = pathlib.Path(__file__).parent.parent / "photos" / "shipped"
+_FIRST_SHIPPED = SHIPPED.with_name("first")
 
 _UNCALIBRATED = Calibration()
 
@@ -59,9 +66,22 @@ class Workdir:
         forget_listings(self.path)
 
     @classmethod
-    def named(cls, path: PathLike | None) -> Self:
-        """No path, or "shipped", is the model that ships with the package."""
-        return cls(SHIPPED if path is None or path == "shipped" else path)
+    def named(cls, path: PathLike | None, siglip: str | None = None) -> Self:
+        """No path, or "shipped", is the model that ships with the package.
+
+        `siglip` is the encoder that the user gave. Scripts for release 0.1 give the first SigLIP,
+        which only that release's head can read.
+        """
+        if path is not None and path != "shipped":
+            return cls(path)
+        if siglip and is_first(HubModel.named(siglip)):
+            logger.warning(
+                "%s is the first SigLIP, so this uses release 0.1's head. For today's better "
+                "model, give google/siglip2-base-patch16-224, or a copy of it.",
+                siglip,
+            )
+            return cls(_FIRST_SHIPPED)
+        return cls(SHIPPED)
 
     def holds_run(self) -> bool:
         """Whether a run has started here."""
@@ -104,13 +124,16 @@ class Workdir:
     def read_family(self, config: ConfigDict) -> Family:
         """The model, with its vocabulary."""
         try:
-            return family_class(config).load(config, self.path)
+            family = family_class(config).load(config, self.path)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"A file of the workdir {self.path} is missing or damaged: {error}"
             ) from error
+        if isinstance(family, PhotosFamily):
+            family.check_encoders(self.read_run().config)
+        return family
 
     def read_model(
         self, config: ConfigDict, family: Family | None = None, best: Checkpoint | None = None
@@ -195,7 +218,8 @@ class TrainedModel:
 
         `overrides` maps dotted config keys, such as "dtype", to new values.
         """
-        source = Workdir.named(workdir)
+        changes = dict(overrides or {})
+        source = Workdir.named(workdir, changes.get("photos.siglip"))
         config = source.read_run().config
-        config.update_from_flattened_dict(dict(overrides or {}))
+        config.update_from_flattened_dict(changes)
         return source.read_model(config)

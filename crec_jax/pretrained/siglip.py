@@ -28,6 +28,7 @@ _DEFAULTS = {
     "layer_norm_eps": 1e-6,
     "image_size": 224,
     "patch_size": 16,
+    "vocab_size": 32000,
 }
 
 
@@ -103,6 +104,12 @@ class TextTower(nn.Module):
         x = Encoder(self.shape, name="encoder")(x, mask)
         x = nn.Dense(width, name="head")(nn.LayerNorm(self.shape.epsilon, name="norm")(x[:, -1]))
         return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def is_first(checkpoint: HubModel) -> bool:
+    """Whether it is SigLIP and not SigLIP 2, whose config differs only in its vocabulary."""
+    checkpoint.expect("siglip")
+    return (_DEFAULTS | checkpoint.config["text_config"])["vocab_size"] == _DEFAULTS["vocab_size"]
 
 
 def load_image_tower(
@@ -199,8 +206,8 @@ def load_pieces(checkpoint: HubModel) -> Pieces:
         model = sentencepiece.SentencePieceProcessor(model_file=str(path))
         return Pieces(model.encode, model.eos_id(), model.pad_id())
     tokenizer = load_tokenizer(checkpoint)
-    marks = (END, END) if tokenizer.token_to_id(_GEMMA_END) is None else (_GEMMA_END, _GEMMA_PAD)
-    end, pad = map(tokenizer.token_to_id, marks)
+    ids = tokenizer.get_vocab()
+    end, pad = (ids[_GEMMA_END], ids[_GEMMA_PAD]) if _GEMMA_END in ids else (ids[END], ids[END])
     return Pieces(lambda text: tokenizer.encode(text, add_special_tokens=False).ids, end, pad)
 
 

@@ -58,22 +58,22 @@ def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
     """Starts from the workdir's own checkpoint, else from `init_from`, else from scratch."""
     layout = batch_layout(config)
     stored = run_to_resume(workdir)
-    if stored or config.init_from:
-        config = following(config, stored.config if stored else _parent(config).read_run().config)
+    parent = _parent(config) if config.init_from and not stored else None
+    if earlier := (parent.read_run() if parent else stored):
+        config = following(config, earlier.config)
     if stored:
         config = _as_it_began(config, stored)
         check_same_config(config, stored.config, workdir)
     logger.info("Reading the data.")
     task = (AdapterTask if config.family == "lvlm" else BoxTask)(config, layout, stored)
     run, photos = Run(config, task.stage_steps, task.fingerprint), task.photos
-    resumed = parent = inherited = None
+    resumed = inherited = None
     if stored:
         check_same_data(stored, task.fingerprint, workdir)
         resumed = newest_checkpoint(workdir)
         lengths = extended(task.stage_steps, stored.stage_steps, resumed.step)
         run = stored._replace(config=config, stage_steps=lengths)
-    elif config.init_from:
-        parent = _parent(config)
+    elif parent:
         _, inherited, notes = parent.read_best()
         run = run._replace(calibration=Calibration(**notes.get("calibration", {})))
         photos = photos | (parent.read_training_photos() or set())
@@ -189,7 +189,8 @@ def newest_checkpoint(workdir: Workdir) -> Checkpoint:
 
 
 def _parent(config: ConfigDict) -> Workdir:
-    parent = Workdir.named(config.init_from)
+    siglip = config.photos.siglip if config.family == "photos" else None
+    parent = Workdir.named(config.init_from, siglip)
     if (theirs := parent.read_run().config).family != config.family:
         preset = f":{theirs.preset}" if theirs.preset else ""
         raise InputError(

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 import json
 from collections.abc import Sequence
 from typing import Self
@@ -13,6 +12,7 @@ from etils import epath
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
+from crec_jax.config import FIRST_SIGLIP
 from crec_jax.families.photos import chunk_map, rivals, texts
 from crec_jax.families.photos.chunks import chunks_of
 from crec_jax.families.photos.committee import Committee
@@ -23,6 +23,8 @@ from crec_jax.families.photos.head import FROZEN, Head
 from crec_jax.families.photos.losses import candidate_loss
 from crec_jax.families.photos.scene import ENCODERS, unit
 from crec_jax.models.outputs import Outputs
+from crec_jax.pretrained.hub import HubModel
+from crec_jax.pretrained.siglip import is_first
 from crec_jax.storage.cache import Cache, content_key
 from crec_jax.weights import Variables
 from input_pipeline.errors import InputError
@@ -61,9 +63,7 @@ class PhotosFamily:
         new = sorted(nouns - set(parent.tuned)) if config.photos.num_proposals else []
         vocabulary = parent.vocabulary.union(words, mirror_words(words), new)
         family = cls(config, vocabulary, (*parent.tuned, *new), records, parent._stored)
-        for name in ENCODERS:
-            if config.photos[name] != parent.config.photos[name]:
-                family._check_encoder(name, parent.config.photos[name])
+        family.check_encoders(parent.config)
         return family
 
     @classmethod
@@ -172,19 +172,26 @@ class PhotosFamily:
         """See `candidate_loss`."""
         return candidate_loss(outputs, boxes, has_box)
 
-    def _check_encoder(self, name: str, trained_on: str) -> None:
+    def check_encoders(self, trained: ConfigDict) -> None:
+        """Refuses other encoders than those of `trained`, on which the head would talk nonsense."""
+        for name in ENCODERS:
+            now, then = self.config.photos[name], trained.photos[name]
+            if now != then and not self._has_same(name, then):
+                raise InputError(
+                    f"config.photos.{name} is {now}, but the head in {self._stored} reads another "
+                    f"model. Give {then}, or a copy of it."
+                )
+
+    def _has_same(self, name: str, trained_on: str) -> bool:
         """A folder may hold the same model under another name, so a stored word decides."""
         assert self._stored
         stored, start = Cache(self._stored), f"words-{name}"
         files = (stored.read(key) for key in stored.keys() if key.startswith(start))  # noqa: SIM118
-        words = (entry for file in files for entry in texts.from_arrays(file).items())
-        for word, then in itertools.islice(words, 1):
+        for word, then in (entry for file in files for entry in texts.from_arrays(file).items()):
             now = self.features.text_encoders.embed(name, [word])[word]
-            if now.shape != then.shape or now @ then < _SAME_MODEL:
-                raise InputError(
-                    f"config.photos.{name} is {self.config.photos[name]}, but the head of "
-                    f"config.init_from reads another model. Give {trained_on}, or a copy of it."
-                )
+            return now.shape == then.shape and float(now @ then) >= _SAME_MODEL
+        # Release 0.1 stored no words.
+        return trained_on != FIRST_SIGLIP or is_first(HubModel.named(self.config.photos[name]))
 
     def _fit_chunk_map(self, queries: Sequence[Words], centre: np.ndarray) -> Variables:
         chunks = {x.text: query[x.start : x.stop] for query in queries for x in chunks_of(query)}
