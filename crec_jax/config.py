@@ -186,7 +186,7 @@ def following(config: ConfigDict, earlier: ConfigDict | None) -> ConfigDict:
         unchanged = {key: x for key, x in _FIRST_PHOTOS_PRESET.items() if now[key] == preset[key]}
         config.update_from_flattened_dict(unchanged)
     elif config.init_from and earlier.photos.num_proposals:
-        # A config file from before proposals may well start from today's shipped head.
+        # A config file from before proposals may well start from a head that has them.
         config.photos.num_proposals = config.photos.num_proposals or earlier.photos.num_proposals
         if config.photos.num_heads == 1:
             config.photos.num_heads = earlier.photos.num_heads

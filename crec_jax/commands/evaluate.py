@@ -43,14 +43,17 @@ def run(args: argparse.Namespace) -> None:
     devices.join_cluster(args)
     devices.cache_compiles()
     from crec_jax.evaluation import study
-    from crec_jax.inference.workdir import Workdir
+    from crec_jax.inference.workdir import FIRST_SHIPPED
 
-    model, workdir = model_flags.load(args), Workdir.named(args.workdir)
+    workdir = model_flags.workdir_of(args)
+    model = model_flags.load(args, workdir)
     chosen = study.choose_splits(
         model.config, args.annotations, args.images, args.columns, args.split
     )
     seen = workdir.read_training_photos()
     name = workdir.path.name if args.workdir else "the shipped model"
+    if str(workdir.path) == str(FIRST_SHIPPED):
+        name = "release 0.1's head"
     study.study(model, name, chosen, seen, output)
 
 

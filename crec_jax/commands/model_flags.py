@@ -8,7 +8,7 @@ from crec_jax import config as configs
 from input_pipeline.errors import InputError
 
 if TYPE_CHECKING:
-    from crec_jax.inference.workdir import TrainedModel
+    from crec_jax.inference.workdir import TrainedModel, Workdir
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(overrides=[])
 
 
-def load(args: argparse.Namespace) -> "TrainedModel":
-    """The model that the flags name."""
+def workdir_of(args: argparse.Namespace) -> "Workdir":
+    """The workdir that the flags name."""
     from crec_jax.inference.workdir import Workdir
 
     given = {key: text for key, _, text in (x.partition("=") for x in args.overrides)}
-    workdir = Workdir.named(args.workdir, given.get("photos.siglip"))
+    return Workdir.named(args.workdir, given.get("photos.siglip"))
+
+
+def load(args: argparse.Namespace, workdir: "Workdir | None" = None) -> "TrainedModel":
+    """The model that the flags name. `workdir` is `workdir_of(args)`, if that is at hand."""
+    workdir = workdir or workdir_of(args)
     config = workdir.read_run().config
     if args.config:
         logger.warning("--config is ignored: the config is that of %s.", workdir.path)

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 SHIPPED = pathlib.Path(__file__).parent.parent / "photos" / "shipped"
-_FIRST_SHIPPED = SHIPPED.with_name("first")
+FIRST_SHIPPED = SHIPPED.with_name("first")
 
 _UNCALIBRATED = Calibration()
 
@@ -80,7 +80,7 @@ class Workdir:
                 "model, give google/siglip2-base-patch16-224, or a copy of it.",
                 siglip,
             )
-            return cls(_FIRST_SHIPPED)
+            return cls(FIRST_SHIPPED)
         return cls(SHIPPED)
 
     def holds_run(self) -> bool:

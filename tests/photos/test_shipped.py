@@ -89,6 +89,16 @@ def test_an_offline_command_of_the_first_release_gives_what_it_gave(
     assert "release 0.1's head" in caplog.text
 
 
+def test_an_offline_evaluation_of_the_first_release_names_its_head(first_siglip, monkeypatch):
+    studied = []
+    monkeypatch.setattr("crec_jax.evaluation.study.choose_splits", lambda *_: {})
+    monkeypatch.setattr("crec_jax.evaluation.study.study", lambda *x: studied.append(x))
+    assert main.main(["evaluate", f"--config.photos.siglip={first_siglip}"]) == 0
+    [(model, name, _, seen, _)] = studied
+    assert (model.step, name) == (4198, "release 0.1's head")
+    assert seen == Workdir(FIRST).read_training_photos()
+
+
 def test_an_offline_fine_tuning_of_the_first_release_starts_from_its_head(
     first_siglip, tmp_path, monkeypatch
 ):
