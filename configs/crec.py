@@ -28,6 +28,30 @@ def get_config(preset: str = "") -> ConfigDict:
     return config.lock()
 
 
+def get_sweep(name: str) -> list[dict[str, object]]:
+    """Returns each run's changed keys for `sweep --sweep=NAME`. The paper's setting is first."""
+    sweeps: dict[str, list[dict[str, object]]] = {
+        "table7": [
+            {},
+            {"model.fusion": "text_only"},
+            {"loss.contrastive_weight": 0.0},
+            {"train.counterfactuals": False},
+        ],
+        "table8": [
+            {"model.fusion": x} for x in ("parallel", "text_only", "text_first", "attribute_first")
+        ],
+        "table9": [{"loss.temperature": x} for x in (0.2, 0.05, 0.1, 0.5)],
+        "figure5": [
+            {},
+            *({"model.alpha_counterfactual": x} for x in (0.0, 0.5, 0.75, 1.0)),
+            *({"model.alpha_box": x} for x in (0.0, 0.25, 0.5, 0.75)),
+        ],
+    }
+    if name not in sweeps:
+        raise ValueError(f"No sweep {name!r}; choose from {', '.join(sweeps)}, or give KEY=A,B.")
+    return sweeps[name]
+
+
 def defaults() -> ConfigDict:
     """A small C-REC on the built-in scenes."""
     config = ConfigDict()
@@ -77,8 +101,8 @@ def defaults() -> ConfigDict:
     model.width = 32
     model.attention = "release"  # As in the authors' code; "paper" follows Eq. 2-4 exactly.
     model.attention_dropout = 0.0  # Dropout on the collecting and diffusing attention weights.
-    model.fusion = "parallel"  # Table 8: "text_only", "text_first" or "attribute_first".
-    model.alpha_box = 1.0
+    model.fusion = "parallel"  # A file in crec_jax/models/fusions: one of Table 8's methods.
+    model.alpha_box = 1.0  # Eq. 5: the weight of the query's branch, for each head.
     model.alpha_counterfactual = 0.25
     model.counterfactual_hidden = 64
     # The paper has none of the next three.
@@ -89,7 +113,7 @@ def defaults() -> ConfigDict:
     config.loss = loss = ConfigDict()
     loss.counterfactual_weight = 2.0
     loss.contrastive_weight = 2.0
-    loss.temperature = 0.2
+    loss.temperature = 0.2  # The contrastive loss's tau.
     loss.word_weight = 2.0  # The loss for finding the edited word, which the paper lacks.
 
     config.binding = binding = ConfigDict()  # TransBind's module; see docs/binding.md.

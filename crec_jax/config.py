@@ -10,6 +10,7 @@ import runpy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from input_pipeline.errors import InputError
@@ -21,12 +22,25 @@ DEFAULT = "configs/crec.py"
 _FINE_TUNING_MULTIPLIERS = ("*=0.03", "tuning=4")
 # How similar, by difflib's ratio, an unknown name must be to a key to count as a typo of it.
 _TYPO_SIMILARITY = 0.85
+# Compiled programs take the values of these keys as arguments, so a new value compiles nothing.
+_TUNABLE = (
+    "seed",
+    "optimizer.learning_rate",
+    "loss.temperature",
+    "loss.counterfactual_weight",
+    "loss.contrastive_weight",
+    "loss.word_weight",
+    "model.alpha_box",
+    "model.alpha_counterfactual",
+    "binding.invariance_weight",
+    "binding.change_weight",
+    "binding.margin",
+)
 _CHOICES = {
     "family": ("grid", "photos", "lvlm"),
     "binding.kind": ("none", "full", "grouped", "chained", "slots_only", "factors_only", "plain"),
     "dtype": ("auto", "float32", "bfloat16"),
     "model.attention": ("paper", "release"),
-    "model.fusion": ("parallel", "text_only", "text_first", "attribute_first"),
     "optimizer.schedule": ("steps", "cosine"),
     "train.batch_norm": ("global", "device"),
 }
@@ -100,13 +114,7 @@ def load_config(spec: str = DEFAULT, overrides: Iterable[str] = ()) -> ConfigDic
     Raises:
         InputError: The file, the preset or a key is unknown, or a value is out of range.
     """
-    name, _, preset = spec.rpartition(":") if ".py:" in spec else (spec, "", "")
-    path = pathlib.Path(name).expanduser()
-    if not path.exists() and path == pathlib.Path(DEFAULT):
-        path = _packaged_file()
-    if path.suffix != ".py" or not path.is_file():
-        raise InputError(f"No config file {name}; expected a Python file, as in {DEFAULT}:small.")
-    config = with_defaults(_run(path, preset))
+    config = with_defaults(_run(*_file_and_preset(spec)))
     apply_overrides(config, overrides)
     return config
 
@@ -125,6 +133,32 @@ def apply_overrides(config: ConfigDict, overrides: Iterable[str]) -> None:
         key, _, text = override.partition("=")
         _set(config, key, text)
     check_config(config)
+
+
+def load_sweep(spec: str, sweep: str) -> list[list[str]]:
+    """Lists the runs of a sweep.
+
+    Args:
+        spec: The config, as for `load_config`.
+        sweep: The name of a sweep in that file's `get_sweep`, or one key with its values, as in
+            "loss.temperature=0.1,0.2".
+
+    Returns:
+        The overrides of each run, in the form that `load_config` takes.
+
+    Raises:
+        InputError: The file has no such sweep.
+    """
+    key, is_inline, values = sweep.removeprefix("config.").partition("=")
+    if is_inline:
+        return [[f"{key}={value.strip()}"] for value in values.split(",")]
+    path, _ = _file_and_preset(spec)
+    own, packaged = (runpy.run_path(str(x)).get("get_sweep") for x in (path, _packaged_file()))
+    try:
+        runs = (own or packaged)(sweep)  # type: ignore[misc]
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{path}: {error}") from error
+    return [[f"{key}={value}" for key, value in run.items()] for run in runs]
 
 
 def load_packaged(preset: str) -> ConfigDict:
@@ -181,6 +215,22 @@ def flat_config(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dic
         else:
             flat[prefix + key] = tuple(value) if isinstance(value, list) else value
     return flat
+
+
+def tunable_values(config: ConfigDict, prefix: str = "") -> dict[str, np.generic]:
+    """Returns the values that compiled programs take as arguments, of the keys with a prefix."""
+    values = {
+        k: x for k, x in flat_config(config).items() if k in _TUNABLE and k.startswith(prefix)
+    }
+    return {key: np.int32(x) if key == "seed" else np.float32(x) for key, x in values.items()}
+
+
+def with_values(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
+    """Returns a copy of a config with other values for dotted keys. They may be JAX's tracers."""
+    config = copy.deepcopy(config)
+    with config.ignore_type():
+        config.update_from_flattened_dict(dict(values))
+    return config
 
 
 def check_config(config: ConfigDict) -> None:
@@ -283,6 +333,16 @@ def _out_of_range(key: str, number: float) -> str | None:
     if key == "seed" and number >= 2**31:
         return "below 2**31"
     return "at least 0" if number < 0 else None
+
+
+def _file_and_preset(spec: str) -> tuple[pathlib.Path, str]:
+    name, _, preset = spec.rpartition(":") if ".py:" in spec else (spec, "", "")
+    path = pathlib.Path(name).expanduser()
+    if not path.exists() and path == pathlib.Path(DEFAULT):
+        path = _packaged_file()
+    if path.suffix != ".py" or not path.is_file():
+        raise InputError(f"No config file {name}; expected a Python file, as in {DEFAULT}:small.")
+    return path, preset
 
 
 def _packaged_file() -> pathlib.Path:

@@ -34,6 +34,10 @@ COMMANDS = {
         "train or resume a model (the default)",
         "--config=configs/crec.py --workdir=runs/scenes",
     ),
+    "sweep": (
+        "train and compare several settings",
+        "--sweep=table9 --seeds=3 --workdir=runs/table9",
+    ),
     "evaluate": (
         "score a model and write a report",
         "--workdir=runs/scenes --output=runs/scenes/report",

@@ -12,9 +12,9 @@ from ml_collections import ConfigDict
 from crec_jax.benchmark import samples
 from crec_jax.benchmark.counting import count_flops
 from crec_jax.benchmark.feeding import Feed
-from crec_jax.models.backbones import build_backbone
 from crec_jax.models.backbones.owlvit import OwlVit
 from crec_jax.models.build import CRecFamily
+from crec_jax.models.parts import build_part
 from crec_jax.predict.forward import Runner
 from crec_jax.training.plan import batch_layout
 from crec_jax.training.state import first_state, initial_weights, replicate
@@ -43,7 +43,9 @@ def random_family(config: ConfigDict) -> CRecFamily:
     """Builds the config's model with a made-up vocabulary, and reads no pretrained weights."""
     model = config.model
     width = model.word_width if model.word_vectors == "learned" else _FROZEN_WORD_WIDTH
-    if model.word_vectors == "owlvit" and isinstance(backbone := build_backbone(model), OwlVit):
+    if model.word_vectors == "owlvit" and isinstance(
+        backbone := build_part("backbone", model), OwlVit
+    ):
         width = backbone.tower.text_width
     return CRecFamily(config, Vocabulary(samples.WORDS), width)
 

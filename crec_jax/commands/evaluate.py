@@ -59,11 +59,11 @@ def run(args: argparse.Namespace) -> None:
     output = epath.Path(args.output).expanduser() if args.output else None
     devices.join_cluster(args)
     devices.cache_compiles()
-    from crec_jax.evaluation import compare, evaluate
+    from crec_jax.evaluation import evaluate, run_notes
     from crec_jax.workdir.run import Workdir, is_hub_name
 
     workdir, is_shared = Workdir.named(args.workdir), is_hub_name(args.workdir)
-    progress = compare.unfinished_progress(workdir)
+    progress = run_notes.unfinished_progress(workdir)
     model = model_flags.load(args, workdir)
     # The paths in a shared model's config are its author's, and are not read on this machine.
     if is_shared and model.config.data.annotations and not args.annotations:

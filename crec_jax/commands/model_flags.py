@@ -1,6 +1,7 @@
 """The flags that name a trained model."""
 
 import argparse
+import dataclasses
 import logging
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a run of train: local, gs:// or OWNER/NAME on the Hugging Face hub; default: the "
         f"model that ships with the package. --config.KEY=VALUE changes its {_LISTED}",
+    )
+    parser.add_argument(
+        "--skip_verifier",
+        action="store_true",
+        help="answer with the trained network alone, unless a query needs the verifier, as a count "
+        "or a negation does; this is several times as fast, and less accurate",
     )
     # This lets a train command be reused with only its first word changed.
     parser.add_argument("--config", help=argparse.SUPPRESS)
@@ -59,4 +66,9 @@ def load(args: argparse.Namespace, workdir: "Workdir | None" = None) -> "Trained
     for key, value in configs.flat_config(config).items():
         if value != before[key] and not key.startswith(_MAY_CHANGE):
             raise InputError(f"config.{key} is fixed by the workdir; only {_LISTED} can change.")
-    return TrainedModel.read(workdir, config)
+    model = TrainedModel.read(workdir, config)
+    if args.skip_verifier:
+        return dataclasses.replace(
+            model, calibration=model.calibration._replace(verifier_scale=0.0)
+        )
+    return model

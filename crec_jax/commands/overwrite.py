@@ -39,12 +39,15 @@ _DATA_SETS = {
 # The flags that name each command's outputs.
 OUTPUTS: dict[str, dict[str, Contents]] = {
     "train": {"workdir": (*_RUN_STATE, *_EVALUATION, "samples.png")},
+    "sweep": {},  # Each of its runs is guarded as one of `train`.
     "evaluate": {"output": _EVALUATION},
+    "compare": {"plot": None},
     "predict": {
         "output": None,
         "coco": None,
         "coco_results": None,
         "label_studio": None,
+        "training_table": None,
         "pictures": ("*.boxes.jpg",),
         "yolo": _DATA_SETS["yolo"],
         "voc": _DATA_SETS["voc"],

@@ -16,6 +16,7 @@ from etils import epath
 from crec_jax import devices
 from crec_jax.commands import flags, model_flags
 from crec_jax.predict.folders import answer_file, asking, formats, label_studio, labels, questions
+from crec_jax.predict.folders.training_table import write_training_table
 from crec_jax.predict.predictor import Predictor, check_options, check_queries
 from crec_jax.pretrained import sam
 from input_pipeline.errors import InputError, some_of
@@ -31,7 +32,7 @@ _FORMATS = {
     "yolo": formats.write_yolo,
     "voc": formats.write_voc,
 }
-_FOR_MANY_PHOTOS = (*_FORMATS, "label_studio", "task_per", "pictures")
+_FOR_MANY_PHOTOS = (*_FORMATS, "label_studio", "task_per", "pictures", "training_table")
 _SURE = 0.75  # On COCO's photos, about half of the boxes with a lower score are wrong.
 
 
@@ -99,6 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one task in Label Studio for each query, or for each photo with the queries as its "
         "labels (default: photo with --all, else query)",
     )
+    add("--training_table", metavar="FILE", help="also write the sure answers as a .jsonl table")
     add("--pictures", metavar="DIR", help="also draw each photo's results")
     add(
         "--batch_size",
@@ -225,6 +227,8 @@ def _export(
     if args.label_studio:
         per_photo = args.task_per == "photo" if args.task_per else args.all
         label_studio.write_tasks(args.label_studio, answered, answers, per_photo)
+    if args.training_table:
+        write_training_table(args.training_table, answered, answers)
     if args.pictures:
         from crec_jax.predict.folders import pictures  # It imports matplotlib, which is slow.
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax
-from etils import epath
+from PIL import Image
 
 from crec_jax import drawing
 from crec_jax.evaluation import report, summary
@@ -75,7 +75,7 @@ def evaluate(
         summary.write_results(results, answered, workdir.path)
     if workdir and splits:
         report.write_report(workdir.path.name, describe(model), answered, results, workdir.path)
-        _draw_samples(answered.values(), workdir.path / "samples.png")
+        drawing.save_picture(draw_samples(answered.values()), workdir.path / "samples.png")
         logger.info(
             "Wrote results.json, predictions.jsonl, report.html and samples.png in %s.",
             workdir.path,
@@ -106,7 +106,7 @@ def _answers_before(
     return answers
 
 
-def _draw_samples(splits: Iterable[Answered], path: epath.Path) -> None:
+def draw_samples(splits: Iterable[Answered]) -> Image.Image:
     """Draws the first photos of the splits in turn, so they aren't picked by how the model did.
 
     Each photo is shown with its first true query and its first counterfactual.
@@ -125,4 +125,4 @@ def _draw_samples(splits: Iterable[Answered], path: epath.Path) -> None:
         targets = [box for record in records for box in record.boxes]
         results = [result for row in rows if (result := split.results[row])]
         panels.append(drawing.draw_results(records[0].photo.load(), results, _SAMPLE_SIDE, targets))
-    drawing.save_picture(drawing.contact_sheet(panels, _SAMPLES_TITLE), path)
+    return drawing.contact_sheet(panels, _SAMPLES_TITLE)

@@ -1,26 +1,20 @@
 """Sets several evaluations in one table, with paired differences and means over seeds."""
 
-import csv
 import dataclasses
 import functools
-import hashlib
-import io
-import json
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
-from ml_collections import ConfigDict
 
-from crec_jax.config import flat_config
 from crec_jax.evaluation.metrics import FIGURES, NO_BOX, Answered, Scorer, Scores, full_scale
-from crec_jax.evaluation.summary import decimals, unfinished_warning
+from crec_jax.evaluation.run_notes import differing_settings, workdir_note
+from crec_jax.evaluation.summary import unfinished_warning
 from crec_jax.reporting.bootstrap import Estimate, Resampled
-from crec_jax.reporting.table import Table, as_text
 from crec_jax.result import Result
 from input_pipeline.dataset import portable_key
 from input_pipeline.errors import InputError, some_of
@@ -30,17 +24,24 @@ from input_pipeline.sources.fields import Fields
 from input_pipeline.sources.photos import FilePhoto
 from input_pipeline.text import split_words
 
-if TYPE_CHECKING:
-    from crec_jax.workdir.run import Workdir
-
 logger = logging.getLogger(__name__)
 
+_GIVEN = "edited_word_given"  # The key in results.json of the scores under the paper's protocol.
+# The key and the heading of every metric that can be compared.
+METRICS = FIGURES | {
+    f"{_GIVEN}.{key}": f"{FIGURES[key]}, edited word given"
+    for key in ("acc_box", "acc_cls", "acc_cf", "auroc", "pair_accuracy")
+}
+_MOST_KEYS_IN_A_LABEL = 3
 _DEFAULT_METRICS = ("acc_box", "acc_cls", "acc_cf", "auroc")
-# Runs whose configs differ only in these keys are the same experiment, and may be averaged.
-_INCIDENTAL = (
-    "seed", "data.images", "data.workers", "scenes.val", "eval.", "train.log_every",
-    "train.keep_checkpoints", "train.profile_steps",
-)  # fmt: skip
+
+
+class Row(NamedTuple):
+    """A stored row with its answer."""
+
+    record: Record
+    result: Result | None
+    oracle_logit: float | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,16 +57,20 @@ class Evaluation:
         photos: The number of photos.
         missing: The number of rows without an answer.
         warnings: The warnings that the evaluation gave.
+        settings: The run's value of each config key in which the compared runs differ.
+        recipe_name: The label of a mean over this run and its other seeds, if it isn't `name`.
     """
 
     name: str
     count: int
     estimates: dict[str, Estimate]
     run: dict[str, Any] | None
-    rows: list[tuple[Record, Result | None]]
+    rows: list[Row]
     photos: int
     missing: int
     warnings: list[str]
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    recipe_name: str = ""
 
     @property
     def remark(self) -> str:
@@ -77,24 +82,35 @@ class Evaluation:
     @functools.cached_property
     def questions(self) -> list[Any]:
         """Each row's photo, query and true boxes, in a form that is the same on any machine."""
-        return [_question(record) for record, _ in self.rows]
+        return [_question(row.record) for row in self.rows]
 
     @functools.cached_property
     def scorer(self) -> Scorer:
         """The split's scorer. Equal rows get equal resamples, which pairs two evaluations."""
-        return Scorer([record for record, _ in self.rows])
+        return Scorer([row.record for row in self.rows])
 
     @functools.cached_property
     def resampled(self) -> dict[str, Resampled]:
         """Each metric on every resample, if the stored rows reproduce its stored value."""
         if not self.rows:
             return {}
-        found = self.scorer.resample(Answered.of(*zip(*self.rows, strict=True)))
+        records, results, logits = zip(*self.rows, strict=True)
+        oracle_logit = None if None in logits else np.array(logits)
+        answered = Answered.of(records, results, oracle_logit=oracle_logit)
+        found = self.scorer.resample(answered)
+        if answered.edited_word_given:
+            given = self.scorer.resample(answered.edited_word_given, self.scorer.has_edited_word)
+            found |= {f"{_GIVEN}.{k}": x for k, x in given.items() if f"{_GIVEN}.{k}" in METRICS}
         return {
             name: figures
             for name, (figures, _) in found.items()
             if (value := self.estimates[name].value) is not None and math.isclose(figures[0], value)
         }
+
+    @property
+    def sources(self) -> set[str]:
+        """The hashes of the code that trained the run. There are none for an earlier release's."""
+        return {each["source"] for each in (self.run or {}).get("code", ())}
 
     def has_rows_of(self, other: "Evaluation") -> bool:
         """Whether both were scored on the same rows. If those weren't kept, it compares counts."""
@@ -104,7 +120,7 @@ class Evaluation:
         return mine == theirs
 
     def is_reseeding_of(self, other: "Evaluation") -> bool:
-        """Whether both runs finished, and differ in their seed and in nothing else."""
+        """Whether both runs finished, and their configs differ in the seed alone."""
         if self.remark or other.remark or not (self.run and other.run and self.has_rows_of(other)):
             return False
         return self.run["recipe"] == other.run["recipe"] and self.run["seed"] != other.run["seed"]
@@ -120,41 +136,8 @@ class TableLine(NamedTuple):
     estimates: dict[str, Estimate]
     spread: dict[str, float]  # A mean's standard deviation over the seeds.
     remark: str = ""  # See `Evaluation.remark`.
-
-
-def run_metadata(config: ConfigDict, progress: Mapping[str, int] | None = None) -> dict[str, Any]:
-    """Describes a run, so that `compare` can tell which runs it may average.
-
-    Args:
-        config: The run's config.
-        progress: What `unfinished_progress` gives for the run.
-
-    Returns:
-        The entry "run" of a split in `results.json`. It has the seed, a hash of the rest of the
-        config under "recipe" and, only if training hasn't ended, the progress under "unfinished".
-    """
-    kept = {key: x for key, x in flat_config(config).items() if not key.startswith(_INCIDENTAL)}
-    recipe = hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
-    note = {"seed": config.seed, "recipe": recipe}
-    return note | {"unfinished": dict(progress)} if progress else note
-
-
-def unfinished_progress(workdir: "Workdir") -> dict[str, int] | None:
-    """Tells how far an unfinished run has come.
-
-    Args:
-        workdir: The run.
-
-    Returns:
-        The step of its newest checkpoint under "steps", and its planned length under
-        "total_steps". None if it has finished, or if only its best weights were kept.
-
-    Raises:
-        InputError: The folder is no workdir.
-    """
-    total = sum(workdir.read_run().stage_steps)
-    _, saved = workdir.progress()
-    return {"steps": max(saved), "total_steps": total} if saved and max(saved) < total else None
+    # The `Evaluation.settings` of a mean, or of a run that is part of none.
+    settings: dict[str, Any] | None = None
 
 
 def read_evaluation(folder: str, name: str) -> dict[str, Evaluation]:
@@ -181,12 +164,12 @@ def read_evaluation(folder: str, name: str) -> dict[str, Evaluation]:
     lines = list(files.json_lines(kept)) if kept.exists() else []
     try:
         if not all("run" in scores for scores in results.values()):
-            run = _workdir_note(path)
+            run = workdir_note(path)
         return {
             split: Evaluation(
                 name,
                 int(scores["counts"]["acc_cls"]),
-                {key: _estimate(scores, key) for key in FIGURES},
+                {key: _estimate(scores, key) for key in METRICS},
                 scores.get("run", run),
                 _rows([line for line in lines if line["split"] == split], scores["count"]),
                 int(scores["photos"]),
@@ -201,6 +184,41 @@ def read_evaluation(folder: str, name: str) -> dict[str, Evaluation]:
         raise InputError(
             f"The results in {path} are damaged, or not from `evaluate` or `train`: {error!r}"
         ) from error
+
+
+def read_evaluations(
+    folders: Sequence[str], names: Sequence[str] = ()
+) -> list[dict[str, Evaluation]]:
+    """Reads several evaluations, and labels them.
+
+    Args:
+        folders: Workdirs, or `--output`s of `evaluate`.
+        names: A label for each. Without them, runs are labelled by the config keys in which they
+            differ, or by their folders if those keys are many or don't tell them apart.
+
+    Returns:
+        What `read_evaluation` gives for each folder.
+
+    Raises:
+        InputError: A folder holds no evaluation.
+    """
+    read = list(map(read_evaluation, folders, names or [x.rstrip("/") for x in folders]))
+    notes = [next((x.run for x in each.values()), None) for each in read]
+    settings, seeds = differing_settings(notes), [note and note["seed"] for note in notes]
+
+    def label(values: dict[str, Any]) -> str:
+        return ", ".join(f"{key}={value}" for key, value in values.items())
+
+    labels = [
+        label(own | {"seed": seed} if len(set(seeds)) > 1 else own)
+        for own, seed in zip(settings, seeds, strict=True)
+    ]
+    is_short = 0 < len(settings[0]) <= _MOST_KEYS_IN_A_LABEL
+    is_by_keys = not names and is_short and len(set(labels)) == len(labels)
+    for each, own, name in zip(read, settings, labels, strict=True):
+        renamed: dict[str, Any] = {"name": name, "recipe_name": label(own)} if is_by_keys else {}
+        each.update({k: dataclasses.replace(x, settings=own, **renamed) for k, x in each.items()})
+    return read
 
 
 def compare(
@@ -226,8 +244,8 @@ def compare(
     known = dict.fromkeys(split for each in evaluations for split in each)
     if missing := [split for split in splits if split not in known]:
         raise InputError(f"No folder has a split {some_of(missing)}, only: {some_of(known, 10)}.")
-    if unknown := [name for name in metrics if name not in FIGURES]:
-        raise InputError(f"No metric {some_of(unknown)}; choose from {', '.join(FIGURES)}.")
+    if unknown := [name for name in metrics if name not in METRICS]:
+        raise InputError(f"No metric {some_of(unknown)}; choose from {', '.join(METRICS)}.")
     if not known:
         raise InputError("None of these runs was evaluated: their data has only a training split.")
     runs = {
@@ -242,48 +260,6 @@ def compare(
         x for x in _DEFAULT_METRICS if any(r.estimates[x].value is not None for r in every)
     ]
     return [line for split, each in runs.items() for line in _lines(split, each, names, means_only)]
-
-
-def table(lines: Sequence[TableLine]) -> Table:
-    """Lays out the lines of `compare` as a table to be read."""
-    splits = {line.split for line in lines}
-
-    def cell(line: TableLine, name: str) -> str:
-        sign = "+" if line.kind == "difference" else ""
-        spread = f" ± {line.spread[name]:.{decimals(name)}f}" if name in line.spread else ""
-        return line.estimates[name].text(decimals(name), sign) + spread
-
-    rows = [
-        [
-            (f"{line.split}: {line.name}" if len(splits) > 1 else line.name)
-            + (f" ({line.remark})" if line.remark else ""),
-            f"{line.rows:,}",
-            *(cell(line, name) for name in line.estimates),
-        ]
-        for line in lines
-    ]
-    header = ["" if len(splits) > 1 else lines[0].split, "Rows"]
-    title = "Brackets hold 95% intervals from resampling the photos."
-    if any(line.spread for line in lines):
-        title += " ± is the standard deviation over seeds."
-    return Table(title, [*header, *(FIGURES[name] for name in lines[0].estimates)], rows)
-
-
-def spreadsheet(lines: Sequence[TableLine]) -> str:
-    """Formats the lines of `compare` as CSV, with each number in a column of its own."""
-    content, names = io.StringIO(), list(lines[0].estimates)
-    writer = csv.writer(content, lineterminator="\n")
-    parts = [name + end for name in names for end in ("", "_low", "_high", "_sd")]
-    writer.writerow(["split", "name", "kind", "rows", *parts, "remark"])
-    for line in lines:
-        numbers = [
-            None if number is None else round(number, 4)
-            for name, x in line.estimates.items()
-            for number in (x.value, *(x.interval or (None, None)), line.spread.get(name))
-        ]
-        labels = [as_text(line.split), as_text(line.name), line.kind]
-        writer.writerow([*labels, line.rows, *numbers, line.remark])
-    return content.getvalue()
 
 
 def _repeat_warnings(split: str, runs: Sequence[Evaluation]) -> None:
@@ -301,21 +277,31 @@ def _lines(
 ) -> Iterator[TableLine]:
     groups: list[list[Evaluation]] = []
     for run in runs:
-        if group := next((x for x in groups if all(map(run.is_reseeding_of, x))), None):
+        alike = [group for group in groups if all(map(run.is_reseeding_of, group))]
+        if group := next((x for x in alike if x[0].sources == run.sources), None):
             group.append(run)
-        else:
-            groups.append([run])
+            continue
+        groups.append([run])
+        if alike:
+            logger.warning(
+                "%s: %s and %s have the same config but were trained by different code, so they "
+                "are not averaged as seeds.",
+                *(split, alike[0][0].name, run.name),
+            )
     for group in groups:
         for run in group if len(group) == 1 or not means_only else ():
             estimates = {name: run.estimates[name] for name in names}
-            yield TableLine(split, run.name, "run", run.count, estimates, {}, run.remark)
+            settings = run.settings if len(group) == 1 else None
+            yield TableLine(split, run.name, "run", run.count, estimates, {}, run.remark, settings)
         if len(group) > 1:
             values = {name: _values(group, name) for name in names}
             means = {
                 x: Estimate(statistics.mean(v) if v else None, None, 0) for x, v in values.items()
             }
             spread = {name: statistics.stdev(each) for name, each in values.items() if each}
-            yield TableLine(split, _name(group), "mean", group[0].count, means, spread)
+            yield TableLine(
+                split, _name(group), "mean", group[0].count, means, spread, "", group[0].settings
+            )
     if len(groups) == 1 and not means_only:  # Only the seeds are left to compare.
         groups = [[run] for run in runs]
     first, *others = groups
@@ -346,7 +332,9 @@ def _difference(group: Sequence[Evaluation], first: Sequence[Evaluation], name: 
     if all(name in run.resampled for run in (*first, *group)):
         after, before = (np.mean([run.resampled[name] for run in x], 0) for x in (group, first))
         bootstrap = first[0].scorer.bootstrap
-        interval = bootstrap.difference_summary(after - before, full_scale(name)).interval
+        interval = bootstrap.difference_summary(
+            after - before, full_scale(name.rpartition(".")[2])
+        ).interval
     return Estimate(statistics.mean(values) - statistics.mean(earlier), interval, 0)
 
 
@@ -357,20 +345,15 @@ def _values(group: Sequence[Evaluation], name: str) -> list[float]:
 
 
 def _name(group: Sequence[Evaluation]) -> str:
-    return group[0].name + (f" (mean of {len(group)} seeds)" if len(group) > 1 else "")
-
-
-def _workdir_note(path: epath.Path) -> dict[str, Any] | None:
-    if not (path / "config.json").exists():
-        return None
-    from crec_jax.workdir.run import Workdir  # It takes seconds to import.
-
-    # A finished run that was extended, and then stopped, still has its earlier results.
-    workdir = Workdir(path)
-    return run_metadata(workdir.read_run().config, unfinished_progress(workdir))
+    first, *others = group
+    return (
+        f"{first.recipe_name or first.name} (mean of {len(group)} seeds)" if others else first.name
+    )
 
 
 def _estimate(scores: Scores, name: str) -> Estimate:
+    subset, _, name = name.rpartition(".")
+    scores = (scores.get(subset) or {}) if subset else scores
     if scores.get(name) is None:  # Older files have fewer metrics.
         return Estimate(None, None, 0)
     bounds = scores["intervals"][name]
@@ -378,10 +361,14 @@ def _estimate(scores: Scores, name: str) -> Estimate:
     return Estimate(float(scores[name]), interval, scores["counts"][name])
 
 
-def _rows(lines: Sequence[Fields], count: int) -> list[tuple[Record, Result | None]]:
+def _rows(lines: Sequence[Fields], count: int) -> list[Row]:
     """Reads the stored rows. There are none if the file is left over from another evaluation."""
-    rows = [(_record(line), _result(line)) for line in lines if len(lines) == count]
-    return sorted(rows, key=lambda row: (*_question(row[0]), str(row[0].photo.key)))
+    rows = [
+        Row(_record(line), _result(line), line.values.get("edited_word_logit"))
+        for line in lines
+        if len(lines) == count
+    ]
+    return sorted(rows, key=lambda row: (*_question(row.record), str(row.record.photo.key)))
 
 
 def _question(row: Record) -> tuple[Any, ...]:

@@ -8,10 +8,10 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from crec_jax.data import read_records
-from crec_jax.evaluation.compare import run_metadata
 from crec_jax.evaluation.metrics import Answered
 from crec_jax.evaluation.report import named_splits, publish
 from crec_jax.evaluation.run import answer_split, tuned_classes
+from crec_jax.evaluation.run_notes import run_metadata
 from crec_jax.predict.forward import Runner
 from crec_jax.predict.loading import TrainedModel
 from input_pipeline.dataset import check_photos
@@ -48,7 +48,7 @@ def evaluate_with_baselines(
     answered = {key: answer_split(model, runner, x, True, classes) for key, x in splits.items()}
     if not is_writer:
         return
-    run = run_metadata(config, progress)
+    run = run_metadata(config, model.code, progress)
     notes = {
         key: {"warnings": list(caveats(split, config, training_photos)), "run": run}
         for key, split in answered.items()

@@ -147,6 +147,12 @@ class Answered:
         """Whether the best box of each row is right, be the query found or not."""
         return np.zeros_like(self.is_true) if self.iou is None else self.iou > IOU_THRESHOLD
 
+    @property
+    def edited_word_given(self) -> "Answered | None":
+        """The answers under the paper's protocol, which thresholds the oracle's logit at 0."""
+        logit = self.oracle_logit
+        return None if logit is None else Answered(self.records, logit <= 0, -logit, self.iou)
+
     def paper_credits(self) -> Credits:
         """Each row's part in the paper's Acc-Box, Acc-Cls and Acc-Cf (section 3.2)."""
         is_true, is_box_right, has_boxes = self.is_true, self.is_box_right, self.iou is not None
@@ -173,10 +179,10 @@ class Answered:
         scores = scorer.score(self, accuracies=self.accuracies)
         scores["photos"] = len({row.photo for row in self.records})
         scores["edited_word_given"] = None
-        if (logit := self.oracle_logit) is not None and scorer.has_edited_word.any():
-            # The paper's protocol thresholds the logit at 0, without calibration.
-            oracle = Answered(self.records, logit <= 0, -logit, self.iou)
-            scores["edited_word_given"] = scorer.score(oracle, scorer.has_edited_word)
+        if self.edited_word_given and scorer.has_edited_word.any():
+            scores["edited_word_given"] = scorer.score(
+                self.edited_word_given, scorer.has_edited_word
+            )
         types = np.array([row.attribute_type or 0 for row in self.records])
         scores["by_attribute"] = {
             kind.name.lower(): scorer.score(self, types == kind)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -131,7 +132,7 @@ def label(key: str) -> str:
 
 def decimals(name: str) -> int:
     """Gives the number of decimals that a metric is shown with."""
-    return 3 if name == "auroc" else 1
+    return 3 if name.endswith("auroc") else 1
 
 
 def tables(split: str, scores: Scores, intervals: bool = True) -> list[Table]:
@@ -246,7 +247,7 @@ def _unbeaten_baselines(scores: Scores, name: str, kinds: Iterable[str]) -> Iter
 
 
 def _prediction_lines(name: str, split: Answered) -> Iterator[str]:
-    iou, confidence = split.iou, split.confidence
+    iou, confidence, oracle = split.iou, split.confidence, split.oracle_logit
     assert iou is not None
     for index, (row, result) in enumerate(zip(split.records, split.results, strict=True)):
         answer = dict.fromkeys(field.name for field in dataclasses.fields(Result))
@@ -266,6 +267,10 @@ def _prediction_lines(name: str, split: Answered) -> Iterator[str]:
             "true_boxes": row.boxes,
             "iou": float(iou[index]) if row.box else None,
             "edited_word": edited_word(row),
+            # JSON has no infinity, which is the logit of a query that wasn't understood.
+            "edited_word_logit": None
+            if oracle is None
+            else min(float(oracle[index]), sys.float_info.max),
             "wrong_words": row.wrong_words,
             "attribute_type": row.attribute_type and row.attribute_type.name.lower(),
             "counterpart": " ".join(row.counterparts[0]) if row.counterparts else None,

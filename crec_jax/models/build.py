@@ -12,13 +12,14 @@ from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from crec_jax.devices import compute_dtype
-from crec_jax.models.backbones import Backbone, build_backbone
+from crec_jax.models.backbones import Backbone
 from crec_jax.models.backbones.owlvit import OwlVit
 from crec_jax.models.binding import Design
 from crec_jax.models.cached_backbone import DetectionFeaturizer, FrozenTower
 from crec_jax.models.crec import CRec
 from crec_jax.models.localization import grid_loss
 from crec_jax.models.outputs import Outputs
+from crec_jax.models.parts import build_part
 from crec_jax.pretrained import word_vectors
 from crec_jax.weights import Variables
 from input_pipeline.errors import InputError
@@ -63,7 +64,8 @@ class CRecFamily:
 
     @classmethod
     def load(cls, config: ConfigDict, directory: epath.Path) -> Self:
-        """Reads the vocabulary."""
+        """Reads the vocabulary. A run whose fusion this code lacks is refused."""
+        build_part("fusion", config.model)
         stored = json.loads((directory / _VOCABULARY).read_bytes())
         return cls(config, Vocabulary(stored["words"]), stored["width"])
 
@@ -77,7 +79,8 @@ class CRecFamily:
         """The network, with the config's values as plain fields."""
         model = self.config.model
         fields = {f.name: model[f.name] for f in dataclasses.fields(CRec) if f.name in model}
-        fields.update(backbone=build_backbone(model), word_width=self.word_width)
+        fields.update(backbone=build_part("backbone", model), word_width=self.word_width)
+        fields.update(daf=build_part("fusion", model))
         if model.detector_evidence:
             _check_alignment(fields["backbone"], self.word_width)
         return CRec(
@@ -141,7 +144,8 @@ class CRecFamily:
 
 
 def _check_sizes(config: ConfigDict) -> None:
-    model, backbone = config.model, build_backbone(config.model)
+    model, backbone = config.model, build_part("backbone", config.model)
+    build_part("fusion", model)
     multiples = {
         "data.image_size": (config.data.image_size, backbone.strides[-1]),
         "model.width": (model.width, 2),
@@ -182,7 +186,7 @@ def _check_cache(config: ConfigDict) -> None:
 
 def _pretrained_backbone(model: ConfigDict) -> Variables:
     """Reads the backbone's weights. Its error also names missing word vectors, to save a retry."""
-    backbone, missing = build_backbone(model), word_vectors.missing(model.word_vectors)
+    backbone, missing = build_part("backbone", model), word_vectors.missing(model.word_vectors)
     try:
         weights = backbone.pretrained()
     except InputError as error:

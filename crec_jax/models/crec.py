@@ -6,12 +6,14 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
 from crec_jax.models.backbones import Backbone
+from crec_jax.models.backbones.cspdarknet import CspDarkNet
 from crec_jax.models.binding import Binding, Design, bind_query, cells_on_photo, map_to_bind
 from crec_jax.models.extensions import DetectorEvidence, WordEvidence, WordHead
-from crec_jax.models.fusion import DualBranchFusion, mean_over_words
+from crec_jax.models.fusions import Fusion, mean_over_words
+from crec_jax.models.fusions.parallel import Parallel
 from crec_jax.models.heads import BoxHead, CounterfactualHead, decode_grid
 from crec_jax.models.language import TextEncoder
 from crec_jax.models.layers import ConvUnit
@@ -34,24 +36,20 @@ class PhotoFeatures(NamedTuple):
 class CRec(nn.Module):
     """Finds the box that a query describes, and tells whether the query is counterfactual.
 
-    `encode_photos` runs once for each photo, and `answer` for all of its queries. Most fields are
-    the keys of `config.model`, which `configs/crec.py` explains.
+    `encode_photos` runs once for each photo, and `answer` for all of its queries. The defaults are
+    the paper's sizes. Most fields are keys of `config.model`, which `configs/crec.py` explains.
     """
 
-    backbone: Backbone
-    vocabulary_size: int
-    word_width: int
-    text_width: int
-    text_heads: int
-    dropout: float
-    width: int
-    attention: str
-    attention_dropout: float
-    fusion: str
-    alpha_box: float
-    alpha_counterfactual: float
-    counterfactual_hidden: int
-    dtype: jnp.dtype
+    backbone: Backbone = CspDarkNet()
+    daf: Fusion = Parallel()  # Dual-branch attentive fusion.
+    vocabulary_size: int = 10_000  # Token 0 is padding, or an unknown word.
+    word_width: int = 300
+    text_width: int = 512
+    text_heads: int = 8
+    dropout: float = 0.1
+    width: int = 512
+    counterfactual_hidden: int = 64
+    dtype: DTypeLike = jnp.float32  # Of the activations. Parameters and outputs are float32.
 
     # The optional parts, none of which is in the paper.
     word_evidence: bool = False
@@ -72,13 +70,6 @@ class CRec(nn.Module):
         )
         self.early = [EarlyFusion() for _ in self.backbone.strides]
         self.neck = Neck(self.width)
-        self.daf = DualBranchFusion(
-            self.attention,
-            self.fusion,
-            self.alpha_box,
-            self.alpha_counterfactual,
-            self.attention_dropout,
-        )
         self.box_head = BoxHead()
         self.counterfactual_head = CounterfactualHead(self.counterfactual_hidden)
         self.contrast = nn.Dense(self.text_width)

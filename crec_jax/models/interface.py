@@ -3,6 +3,7 @@
 The loader, the train step, the losses, the metrics and the workdir are the same for both.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Protocol, Self
 
@@ -19,7 +20,7 @@ from input_pipeline.text import Words
 
 
 class Family(Protocol):
-    """A model, with the code that prepares its inputs."""
+    """A model, with the code that prepares its inputs. It is a dataclass."""
 
     config: ConfigDict
 
@@ -108,3 +109,8 @@ class Family(Protocol):
             Each query's summed loss, and its contribution to the divisor of the global batch's
             mean.
         """
+
+
+def model_for(family: Family, config: ConfigDict) -> nn.Module:
+    """Builds a family's module from a copy of its config, whose values may be JAX's tracers."""
+    return dataclasses.replace(family, config=config).model  # type: ignore[type-var]

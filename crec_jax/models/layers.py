@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from crec_jax.models.convolution import Maps, convolve
-from crec_jax.models.outputs import DEVICE_AXIS
+from crec_jax.models.outputs import sum_over_devices
 
 Activation = Callable[[Array], Array]
 Moments = tuple[Float[Array, " C"], Float[Array, " C"], Float[Array, ""]]  # Sums of x, x*x and 1.
@@ -74,7 +74,7 @@ class BatchNorm(nn.Module):
         running_variance = self.variable("batch_stats", "var", jnp.ones, shape)
         mean, variance = running_mean.value, running_variance.value
         if batch is not None:
-            total, squares, count = jax.lax.psum(batch, DEVICE_AXIS)
+            total, squares, count = sum_over_devices(batch)
             mean = total / jnp.maximum(count, 1)
             variance = jnp.maximum(squares / jnp.maximum(count, 1) - mean * mean, 0)
             running_mean.value = MOMENTUM * running_mean.value + (1 - MOMENTUM) * mean

@@ -5,7 +5,7 @@ query, K for negatives per query, N for candidate boxes, H and W for rows and co
 channels.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,14 @@ from jaxtyping import Array, Bool, Float
 MASKED = -1e9  # The logit of a masked entry. It is finite, so that a fully masked row isn't NaN.
 # The name of the pmap axis, for statistics that a model takes across devices in training.
 DEVICE_AXIS = "devices"
+
+
+def sum_over_devices(values: Any) -> Any:
+    """Sums arrays over the train step's devices. Outside such a step, it returns them unchanged."""
+    try:
+        return jax.lax.psum(values, DEVICE_AXIS)
+    except NameError:  # JAX raises this if no enclosing pmap or shard_map has that axis.
+        return values
 
 
 class Outputs(NamedTuple):

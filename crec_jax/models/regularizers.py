@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ml_collections import ConfigDict
 
 from crec_jax.models.binding import Stream
-from crec_jax.models.outputs import DEVICE_AXIS
+from crec_jax.models.outputs import sum_over_devices
 from input_pipeline.records import AttributeType
 
 NO_STREAM = -1
@@ -57,9 +57,7 @@ def pair_terms(
 
     def share(values: Array, mask: Array) -> Array:
         mask &= is_pair[..., None]
-        return jnp.where(mask, values, 0).sum() / jnp.maximum(
-            jax.lax.psum(mask.sum(), DEVICE_AXIS), 1
-        )
+        return jnp.where(mask, values, 0).sum() / jnp.maximum(sum_over_devices(mask.sum()), 1)
 
     invariance = share(distance, ~is_edited)
     change = share(jax.nn.relu(config.margin - distance), is_edited)

@@ -32,6 +32,10 @@ class Ensemble(nn.Module):
     make_head: functools.partial[Head]
     size: int
 
+    def __call__(self, photo: Inputs, query: Inputs, train: bool = False) -> Outputs:
+        """Runs `encode_photos` and then `answer`."""
+        return self.answer(self.encode_photos(photo, train), query, train)
+
     def encode_photos(self, photo: Inputs, train: bool) -> Inputs:
         """Passes on the frozen features, as each head would."""
         return self.make_head(parent=None).encode_photos(photo, train)

@@ -82,6 +82,10 @@ class Head(nn.Module):
         self.centres = layers.MeanCentring()
         self.embed = nn.Dense(self.width)
 
+    def __call__(self, photo: Inputs, query: Inputs, train: bool = False) -> Outputs:
+        """Runs `encode_photos` and then `answer`."""
+        return self.answer(self.encode_photos(photo, train), query, train)
+
     def encode_photos(self, photo: Inputs, train: bool) -> Inputs:
         """Passes on the frozen encoders' features, with OWL-ViT's embeddings as float32."""
         return photo | {"owlvit": photo["owlvit"].astype(jnp.float32)}

@@ -5,16 +5,19 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 from numpy.typing import ArrayLike
 
-from crec_jax.models.interface import Family
+from crec_jax.config import tunable_values, with_values
+from crec_jax.models.interface import Family, model_for
 from crec_jax.models.outputs import MASKED, Outputs
 from crec_jax.weights import Weights, nest
 from input_pipeline import loader
+from input_pipeline.errors import InputError
 
 # Starting a worker process takes about as long as loading this many batches.
 _BATCHES_PER_WORKER = 16
@@ -53,14 +56,14 @@ class Runner:
         self._everywhere = jax.NamedSharding(mesh, everywhere)
         self._split = jax.NamedSharding(mesh, split)
 
-        def on_each_device(function: Any, inputs: int) -> Any:
-            specs = (everywhere, *[split] * inputs)
+        def on_each_device(function: Any, *specs: jax.P) -> Any:
             return jax.jit(
                 jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
             )
 
-        self._encode = on_each_device(functools.partial(_encode, family.model), 1)
-        self._answer = on_each_device(functools.partial(_answer, family.model), 3)
+        self._encode = on_each_device(functools.partial(_encode, family.model), everywhere, split)
+        answer = on_each_device(functools.partial(_answer, family), *[everywhere] * 2, *[split] * 3)
+        self._answer = functools.partial(answer, tunable_values(family.config, "model."))
 
     @classmethod
     def for_evaluation(cls, family: Family) -> Self:
@@ -104,15 +107,21 @@ class Runner:
 
     def launch(self, weights: Weights, batch: loader.PhotoBatch) -> list[Outputs]:
         """Starts the devices on a batch without waiting, and gives each round's padded outputs."""
-        features = self._encode(weights, jax.device_put(batch.photo, self._split))
         rounds = [
             ({name: x[i] for name, x in batch.query.items()}, index)
             for i, index in enumerate(batch.photo_index)
         ]
-        return [
-            self._answer(weights, features, *jax.device_put(inputs, self._split))
-            for inputs in rounds
-        ]
+        try:
+            features = self._encode(weights, jax.device_put(batch.photo, self._split))
+            return [
+                self._answer(weights, features, *jax.device_put(inputs, self._split))
+                for inputs in rounds
+            ]
+        except (flax.errors.ScopeParamNotFoundError, flax.errors.ScopeParamShapeError) as error:
+            raise InputError(
+                "These weights were trained with another network than this code builds. Use the "
+                f'commit that the workdir\'s config.json names under "code". {error}'
+            ) from error
 
 
 def query_logit(word_logits: ArrayLike) -> float:
@@ -128,7 +137,8 @@ def _encode(model: Any, weights: Weights, photo: dict[str, Array]) -> Any:
 
 
 def _answer(
-    model: Any,
+    family: Family,
+    tunable: dict[str, Array],
     weights: Weights,
     features: Any,
     query: dict[str, Array],
@@ -137,6 +147,7 @@ def _answer(
     """Answers each slot as a batch entry of one photo and one query."""
     features = jax.tree.map(lambda x: x.at[photo_index[0]].get(mode="promise_in_bounds"), features)
     query = {name: x[0, :, None] for name, x in query.items()}
+    model: Any = model_for(family, with_values(family.config, tunable))
     outputs = model.apply(nest(weights), features, query, False, method="answer")
     outputs = outputs._replace(
         word_logits=jnp.where(query["word_mask"], outputs.word_logits, jnp.nan),

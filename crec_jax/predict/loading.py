@@ -27,6 +27,7 @@ class TrainedModel:
     calibration: Calibration
     step: int
     can_reject: bool = True  # False for a model that was never trained on a false query.
+    code: tuple[Mapping[str, str], ...] = ()  # See `Run.code`.
 
     @classmethod
     def load(
@@ -74,8 +75,8 @@ class TrainedModel:
         family = family or read_family(workdir, config)
         step, weights, metadata = best or workdir.read_best()
         calibration = Calibration(**metadata.get("calibration", {}))
-        can_reject = (run or workdir.read_run()).can_reject(step)
-        return cls(config, family, weights, calibration, step, can_reject)
+        run = run or workdir.read_run()
+        return cls(config, family, weights, calibration, step, run.can_reject(step), run.code)
 
 
 def read_family(workdir: Workdir, config: ConfigDict) -> Family:

@@ -324,7 +324,9 @@ def check_options(threshold: float, top_k: int | None, batch_size: int | None = 
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _LoadedPhoto(Photo):
+class LoadedPhoto(Photo):
+    """A photo that has been decoded already."""
+
     image: Image.Image
 
     def load(self) -> Image.Image:
@@ -335,7 +337,7 @@ class _LoadedPhoto(Photo):
 
 
 class _Opened(NamedTuple):
-    photo: _LoadedPhoto
+    photo: LoadedPhoto
     texts: list[str]
     is_blank: bool
 
@@ -346,7 +348,7 @@ def _open(place: int, image: ImageLike | Photo, queries: Queries, name: str) -> 
     if is_blank := bool(texts) and is_featureless(pixels):
         name = image.name if isinstance(image, Photo) else name
         logger.warning("%s is blank or noise, so every query has a probability of 0.", name)
-    return _Opened(_LoadedPhoto(f"image {place}", pixels), texts, is_blank)
+    return _Opened(LoadedPhoto(f"image {place}", pixels), texts, is_blank)
 
 
 def _open_ahead(

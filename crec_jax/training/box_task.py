@@ -9,9 +9,10 @@ from typing import Any
 import jax
 from etils import epath
 from ml_collections import ConfigDict
+from PIL import Image
 
 from crec_jax.data import read_dataset
-from crec_jax.evaluation.after_training import evaluate
+from crec_jax.evaluation.after_training import draw_samples, evaluate
 from crec_jax.evaluation.holdout import calibrate
 from crec_jax.evaluation.run import Results, collect, read_batches
 from crec_jax.photos.class_names import as_asked
@@ -95,7 +96,9 @@ class BoxTask:
         """Writes the vocabulary."""
         self.family.save(directory)
 
-    def validate(self, run: Run, step: int, weights: Weights) -> dict[str, Any]:
+    def validate(
+        self, run: Run, step: int, weights: Weights
+    ) -> tuple[dict[str, Any], Image.Image | None]:
         """Calibrates a checkpoint, and ranks it by Acc-Cf, or by Acc-Box before the second stage.
 
         Any checkpoint of the second stage outranks those of the first, whose untrained
@@ -104,17 +107,18 @@ class BoxTask:
         """
         workers, holdout = run.config.data.workers, self.dataset.holdout
         knows_pairs = bool(step > run.stage_steps[0] and run.config.train.counterfactuals)
-        calibration, scores = Calibration(**run.calibration), {}
+        calibration, scores, samples = Calibration(**run.calibration), {}, None
         if holdout:
             batches = list(read_batches(self._runner, weights, holdout, workers))
             calibration = calibrate(batches, holdout, calibration, knows_pairs)
             # The checkpoints differ only in the network, so the verifier isn't run to rank them.
             network_alone = calibration._replace(verifier_scale=0.0)
-            accuracies = collect(holdout, batches, network_alone).accuracies
-            scores = accuracies.figures() if accuracies else {}
+            answered = collect(holdout, batches, network_alone)
+            scores = answered.accuracies.figures() if answered.accuracies else {}
+            samples = draw_samples([answered]) if jax.process_index() == 0 else None
         has_pairs = knows_pairs and any(row.is_counterfactual for row in holdout)
         rank = [int(knows_pairs), scores.get("acc_cf" if has_pairs else "acc_box", 0.0), step]
-        return {"rank": rank, "calibration": calibration._asdict(), "holdout": scores}
+        return {"rank": rank, "calibration": calibration._asdict(), "holdout": scores}, samples
 
     def finish(self, run: Run, workdir: Workdir, best: Checkpoint | None) -> Results:
         """Evaluates the best weights on every split but the training one."""

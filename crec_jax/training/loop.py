@@ -15,7 +15,7 @@ from crec_jax import devices
 from crec_jax.config import with_defaults
 from crec_jax.errors import Preempted
 from crec_jax.evaluation.run import Results
-from crec_jax.training.logs import RunLog
+from crec_jax.training.logs import MetricsCallback, RunLog
 from crec_jax.training.plan import Plan, plan_run
 from crec_jax.training.preemption import stop_requests
 from crec_jax.training.state import (
@@ -40,12 +40,16 @@ _STEPS_BEFORE_PROFILING = 3  # These compile the step and fill the loader's queu
 
 
 @transient_errors()
-def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
+def train_and_evaluate(
+    config: ConfigDict, workdir: PathLike, on_metrics: MetricsCallback | None = None
+) -> Results:
     """Trains or resumes both stages, then evaluates the best weights on every other split.
 
     Args:
         config: The run's config. Any key that it lacks takes the default of its preset.
         workdir: A local folder or a gs:// path. If it holds a checkpoint, the run resumes.
+        on_metrics: Is called on host 0 with the step and the values of each new row of
+            `metrics.jsonl`, such as "loss" and "holdout_acc_cf".
 
     Returns:
         The scores of each evaluation split. An LVLM's adapter gives none; `diagnose` measures it.
@@ -67,7 +71,7 @@ def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
         if has_steps:
             _begin(plan, directory, state)
             try:
-                run_steps(plan, directory, state, batches, saver)
+                run_steps(plan, directory, state, batches, saver, on_metrics)
             finally:
                 saver.wait()
         else:
@@ -76,7 +80,12 @@ def train_and_evaluate(config: ConfigDict, workdir: PathLike) -> Results:
 
 
 def run_steps(
-    plan: Plan, directory: Workdir, state: TrainState, batches: Any, saver: Saver
+    plan: Plan,
+    directory: Workdir,
+    state: TrainState,
+    batches: Any,
+    saver: Saver,
+    on_metrics: MetricsCallback | None,
 ) -> None:
     """Trains to the run's last step, and logs, validates and saves on the way.
 
@@ -86,6 +95,7 @@ def run_steps(
         state: The replicated state after `plan.start` steps.
         batches: A function from the number of finished steps to this host's batch.
         saver: Writes the checkpoints.
+        on_metrics: As for `train_and_evaluate`.
 
     Raises:
         InputError: A read or a save failed, or the run diverged.
@@ -98,7 +108,9 @@ def run_steps(
     vocabulary = directory.vocabulary_metadata() if jax.process_index() == 0 else {}
     with (
         stop_requests(start) as must_stop,
-        RunLog(directory.path, start, total, config.train.batch_size) as log,
+        RunLog(
+            directory.path, start, total, config.train.batch_size, str(config), on_metrics
+        ) as log,
         loader.stream(batches, range(start, total), config.data.workers) as stream,
     ):
         if must_stop(start):
@@ -118,12 +130,13 @@ def run_steps(
             # This copies. On a CPU, a view would keep the next step from reusing the buffers.
             saved = jax.tree.map(np.array, state) if is_validated or is_stopping else None
             _check_finite(int(state.diverged_at), saved, log)
-            metadata = {}
+            metadata: dict[str, Any] = {}
+            samples = None
             if saved and is_validated:
-                metadata = task.validate(plan.run, step, saved.averaged_weights())
+                metadata, samples = task.validate(plan.run, step, saved.averaged_weights())
                 row |= {f"holdout_{name}": x for name, x in metadata.get("holdout", {}).items()}
             if is_logged:
-                log.record(step, row)
+                log.record(step, row, samples)
             if saved:
                 checkpoint = Checkpoint(step, state_to_arrays(saved), metadata | vocabulary)
                 saver.start(checkpoint, log.flush)

@@ -17,6 +17,7 @@ from crec_jax.training.task import Task, create_task
 from crec_jax.weights import Weights
 from crec_jax.workdir import migrate
 from crec_jax.workdir.checkpoints import Checkpoint, Checkpoints
+from crec_jax.workdir.code import this_code
 from crec_jax.workdir.run import Run, Workdir
 from input_pipeline.dataset import portable_key
 from input_pipeline.errors import InputError
@@ -106,6 +107,9 @@ def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
     if resumed:
         workdir.check_vocabulary(resumed.ema_weights())
     _check_hosts_agree(run, resumed.step if resumed else 0, workdir)
+    is_finished = resumed and resumed.step >= sum(run.stage_steps)
+    if not is_finished and this_code()["source"] not in [each["source"] for each in run.code]:
+        run = run._replace(code=(*run.code, this_code()))
     run = run._replace(
         photos_fingerprint=photos_fingerprint,
         base_revision=task.base_revision,

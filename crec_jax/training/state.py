@@ -19,8 +19,8 @@ from crec_jax.workdir import migrate
 from input_pipeline.errors import InputError, some_of
 
 _PACKED = ("params", "statistics", "average_params", "average_statistics")
-# The parts that a run may add to the weights of `init_from`. The last belongs to serial fusion.
-_OPTIONAL_PARTS = ("binding", "blame", "evidence", "daf/attend_second")
+# A run may add these parts to the weights of `init_from`, and any layer of its fusion.
+_OPTIONAL_PARTS = ("binding", "blame", "evidence")
 
 
 class TrainState(NamedTuple):
@@ -165,15 +165,16 @@ def initial_weights(
 
 def _check_fit(inherited: Weights, shapes: Weights) -> None:
     """Refuses any difference but new rows in an embedding table, and added optional parts."""
+    in_fusion = {"/".join(x.split("/")[1:3]) for x in shapes if x.startswith("params/daf/")}
     added = tuple(
         f"{kind}/{part}/"
-        for part in _OPTIONAL_PARTS
-        if not any(path.startswith(f"params/{part}/") for path in inherited)
+        for part in (*_OPTIONAL_PARTS, *in_fusion)
+        if not any(f"{path}/".startswith(f"params/{part}/") for path in inherited)
         for kind in ("params", "batch_stats")
     )
 
     def fits(path: str) -> bool:
-        if path.startswith(added):
+        if f"{path}/".startswith(added):
             return True
         if path not in inherited or path not in shapes:
             return False

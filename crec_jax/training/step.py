@@ -10,8 +10,9 @@ import optax
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
+from crec_jax.config import tunable_values, with_values
 from crec_jax.models import losses, regularizers
-from crec_jax.models.interface import Family
+from crec_jax.models.interface import Family, model_for
 from crec_jax.models.outputs import DEVICE_AXIS, Outputs
 from crec_jax.training.optimizer import ema_decay, learning_rate, make_optimizer
 from crec_jax.training.packing import Packed
@@ -20,10 +21,10 @@ from crec_jax.weights import Variables, flatten, nest
 from input_pipeline.loader import Batch
 
 Scalars = dict[str, Float[Array, ""]]
-# Maps (variables, batch, random key, frozen inputs) to the loss terms and the new BatchNorm
+# Maps (variables, batch, random key, frozen inputs, config) to the loss terms and the new BatchNorm
 # statistics. Each term is this device's share of a mean over the global batch, and the one named
-# "loss" is minimised.
-LossFn = Callable[[Variables, Any, Array, Any], tuple[Scalars, Variables]]
+# "loss" is minimised. The config holds tracers in place of its `tunable_values`.
+LossFn = Callable[[Variables, Any, Array, Any, ConfigDict], tuple[Scalars, Variables]]
 TrainStep = Callable[[TrainState, Any, Any, Any], tuple[TrainState, Scalars]]
 
 # Adam and Muon ignore a gradient's scale, so the word head learns as fast at this weight as at 1.
@@ -32,13 +33,13 @@ _WORD_HEAD_WEIGHT = 1e-2
 
 
 def make_train_step(
-    loss_fn: LossFn, config: ConfigDict, *, devices: Sequence[Any] | None = None
+    loss_fn: LossFn, run_config: ConfigDict, *, devices: Sequence[Any] | None = None
 ) -> TrainStep:
     """Builds the data-parallel update for any model and loss.
 
     Args:
         loss_fn: The task's loss.
-        config: The run's config, which gives the seed, the optimizer and the BatchNorm mode.
+        run_config: The run's config, which gives the seed, the optimizer and the BatchNorm mode.
         devices: The devices to run on. The default is all of them.
 
     Returns:
@@ -49,14 +50,15 @@ def make_train_step(
     """
 
     def train_step(
-        state: TrainState, batch: Any, stage_steps: Array, frozen_inputs: Any
+        tunable: Scalars, state: TrainState, batch: Any, stage_steps: Array, frozen_inputs: Any
     ) -> tuple[TrainState, Scalars]:
+        config = with_values(run_config, tunable)
         key = jax.random.fold_in(jax.random.key(config.seed, impl="rbg"), state.step)
         key = jax.random.fold_in(key, jax.lax.axis_index(DEVICE_AXIS))
 
         def objective(params: Packed) -> tuple[Array, tuple[Scalars, Packed]]:
             weights = state.frozen | params.named() | state.statistics.named()
-            terms, changed = loss_fn(nest(weights), batch, key, frozen_inputs)
+            terms, changed = loss_fn(nest(weights), batch, key, frozen_inputs, config)
             return terms["loss"], (terms, state.statistics.holding(flatten(changed)))
 
         grads, (terms, statistics) = jax.grad(objective, has_aux=True)(state.params)
@@ -83,14 +85,15 @@ def make_train_step(
         )
         return state, terms | {"learning_rate": rate, "gradient_norm": norm}
 
-    return jax.pmap(
+    on_all_devices = jax.pmap(
         train_step,
         DEVICE_AXIS,
-        in_axes=(None, 0, None, None),
+        in_axes=(None, None, 0, None, None),
         out_axes=None,
-        donate_argnums=0,
+        donate_argnums=1,
         devices=devices,
     )
+    return functools.partial(on_all_devices, tunable_values(run_config))
 
 
 def box_loss_fn(family: Family) -> LossFn:
@@ -102,14 +105,15 @@ def box_loss_fn(family: Family) -> LossFn:
     Returns:
         The loss function for `make_train_step`. It takes no frozen inputs.
     """
-    config = family.config
 
-    def loss_fn(variables: Variables, batch: Any, key: Array, _: None) -> tuple[Scalars, Variables]:
+    def loss_fn(
+        variables: Variables, batch: Any, key: Array, _: None, config: ConfigDict
+    ) -> tuple[Scalars, Variables]:
         forward = functools.partial(
-            family.model.apply,
+            model_for(family, config).apply,
             variables,
             batch,
-            config.loss.contrastive_weight > 0,
+            family.config.loss.contrastive_weight > 0,
             method=_forward,
             rngs={"dropout": key},
             mutable=["batch_stats"],

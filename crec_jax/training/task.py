@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from etils import epath
 from ml_collections import ConfigDict
+from PIL import Image
 
 from crec_jax.training.box_task import BoxTask
 from crec_jax.training.step import LossFn
@@ -62,7 +63,9 @@ class Task(Protocol):
     def save(self, directory: epath.Path) -> None:
         """Writes what the model needs beside its config and weights, such as its vocabulary."""
 
-    def validate(self, run: Run, step: int, weights: Weights) -> dict[str, Any]:
+    def validate(
+        self, run: Run, step: int, weights: Weights
+    ) -> tuple[dict[str, Any], Image.Image | None]:
         """Scores a checkpoint on the holdout.
 
         Args:
@@ -71,8 +74,9 @@ class Task(Protocol):
             weights: The EMA weights at that step.
 
         Returns:
-            The checkpoint's metadata. Its "holdout" scores are logged, and the checkpoint with the
-            greatest "rank" is kept as the best.
+            The checkpoint's metadata, and a picture of some answers if there is one. The metadata's
+            "holdout" scores are logged, and the checkpoint with the greatest "rank" is kept as the
+            best.
         """
 
     def finish(self, run: Run, workdir: Workdir, best: Checkpoint | None) -> dict[str, Any]:

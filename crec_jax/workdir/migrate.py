@@ -2,7 +2,7 @@
 
 Format 1 is that of version 0.1. Format 2 stores the optimizer's own state, and hashes of the
 vocabulary and of all training photos together. Format 3 lists each training photo by its content,
-and records whether the model was trained on false queries.
+and records the code that trained the model, and whether it was trained on false queries.
 
 A run that resumes gets its earlier rows from `crec_jax.data.read_dataset`. The `photos` head of
 version 0.1 is another network, and is in `crec_jax.photos.version_0_1`.
@@ -21,7 +21,8 @@ from crec_jax.config import flat_config, load_packaged, with_defaults
 
 logger = logging.getLogger(__name__)
 
-# The keys that came after version 0.1, each with the value that does what that version did.
+# A run that began before a key existed reads it as switched off: as 0, False or empty. If the code
+# did something else before the key came, that value belongs in this table.
 _ADDED_KEYS = {
     "data.columns": "",
     "data.test_share": 0.0,
@@ -40,6 +41,8 @@ _ADDED_KEYS = {
     "train.batch_norm": "global",
     "train.min_steps": 0,
 }
+# An earlier run takes today's value of these keys, since they don't affect its weights.
+_ADDED_MODELS = ("photos.verifier", "photos.reader")
 _SIGLIP_0_1 = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
 # Where the `photos` preset of version 0.1 differs from today's.
 _PHOTOS_PRESET_0_1 = {
@@ -72,12 +75,16 @@ def upgrade_run(stored: Mapping[str, Any]) -> dict[str, Any]:
     fields = {name: value for name, value in stored.items() if name != "format_version"}
     config = ConfigDict(_with_tuples(stored["config"]))
     written = flat_config(config)
-    for key, value in _ADDED_KEYS.items():
-        section, name = key.split(".")
-        if key not in written and section in config:
-            config[section][name] = value
     fields["config"] = config = with_defaults(config).lock()
-    predates = [*stored.get("predates", ()), *(flat_config(config).keys() - written.keys())]
+    added = {key: x for key, x in flat_config(config).items() if key not in written}
+    config.update_from_flattened_dict(
+        {
+            key: _ADDED_KEYS.get(key, type(x)())
+            for key, x in added.items()
+            if key not in _ADDED_MODELS
+        }
+    )
+    predates = [*stored.get("predates", ()), *added]
     if stored["format_version"] < 3:
         predates += _keys_that_a_config_file_lacked(config)
         fields.setdefault("has_false_queries", config.train.counterfactuals)

@@ -44,6 +44,8 @@ class Run(NamedTuple):
     predates: tuple[str, ...] = ()  # The config keys that the run began without.
     has_false_queries: bool = True  # Whether the second stage has queries that match nothing.
     parent_can_reject: bool = False  # Whether the model of `init_from` could reject a query.
+    # What `this_code` gave when the run began, and whenever it went on under another source.
+    code: tuple[Mapping[str, str], ...] = ()
 
     def can_reject(self, step: int) -> bool:
         """Whether training has taught the weights at this step to reject a false query."""
@@ -130,7 +132,8 @@ class Workdir:
             fields = migrate.upgrade_run(stored)
             run = Run(**{name: fields[name] for name in Run._fields if name in fields})
             first, second = run.stage_steps
-            return run._replace(stage_steps=(first, second), calibration=dict(run.calibration))
+            calibration, code = dict(run.calibration), tuple(map(dict, run.code))
+            return run._replace(stage_steps=(first, second), calibration=calibration, code=code)
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -64,7 +64,13 @@ class FilePhoto(NamedPhoto):
     path: str
 
     def read(self) -> bytes:
-        return images.read_file(self.path)
+        try:
+            return images.read_file(self.path)
+        except InputError as error:
+            if isinstance(self.key, int) and isinstance(error.__cause__, FileNotFoundError):
+                with contextlib.suppress(InputError):  # It may have the name of another year.
+                    return CocoPhoto(self.key, posixpath.dirname(self.path)).read()
+            raise
 
     @property
     def name(self) -> str:

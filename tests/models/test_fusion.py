@@ -3,9 +3,10 @@
 import jax
 import numpy as np
 import pytest
+from ml_collections import ConfigDict
 from scipy.special import expit, softmax
 
-from crec_jax.models.fusion import DualBranchFusion
+from crec_jax.models.parts import build_part
 from tests.weights import normal, random_variables
 
 CELLS, TEXT, WORDS = normal(1, 2, 6, 8), normal(1, 2, 5), normal(1, 2, 3, 5)
@@ -43,7 +44,9 @@ def as_released(cells, condition, params, stats):
     ("kind", "branch"), [("paper", equations_2_to_4), ("release", as_released)]
 )
 def test_fusion(kind, branch, order):
-    module = DualBranchFusion(kind, order, alpha_box=0.75, alpha_counterfactual=0.25)
+    config = ConfigDict({"fusion": order, "attention": kind, "attention_dropout": 0.0})
+    config.update(alpha_box=0.75, alpha_counterfactual=0.25)
+    module = build_part("fusion", config)
     variables = random_variables(module, CELLS, TEXT, WORDS, MASK, False)
     with jax.default_matmul_precision("highest"):
         ours = jax.jit(lambda v: module.apply(v, CELLS, TEXT, WORDS, MASK, False))(variables)

@@ -37,8 +37,8 @@ def test_the_events_are_what_tensorboardx_writes_and_reach_an_open_reader(tmp_pa
     reference.write(Event(file_version="brain.Event:2").SerializeToString())
     for row in rows:
         event = Event(step=row["step"], wall_time=row["time"])
-        for name in ("loss", "stage"):
-            event.summary.MergeFrom(scalar(name, row[name]))
+        for name, tag in {"loss": "loss/total", "stage": "optimizer/stage"}.items():
+            event.summary.MergeFrom(scalar(tag, row[name]))
         reference.write(event.SerializeToString())
     reference.close()
     assert written == (tmp_path / "reference").read_bytes()

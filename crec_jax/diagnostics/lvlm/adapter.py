@@ -114,16 +114,16 @@ def make_loss_fn(lvlm: SmolVlm, config: ConfigDict) -> tuple[Callable, Params]:
     """
     decoder, params = some_layers(lvlm, slice(config.lvlm.layer, None))
     del params["embeddings"]
-    return functools.partial(_loss_fn, config, decoder), params
+    return functools.partial(_loss_fn, decoder), params
 
 
 def _loss_fn(
-    config: ConfigDict,
     decoder: llama.Decoder,
     variables: Variables,
     batch: Any,
     key: Array,
     frozen: Params,
+    config: ConfigDict,
 ) -> tuple[dict[str, Array], Variables]:
     """Adds the regularisers, at each question's last token, to the answers' cross-entropy."""
     sides = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch._replace(edited=None))

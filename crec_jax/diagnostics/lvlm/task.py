@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
+from PIL import Image
 
 from crec_jax.data import inspect_on_all_hosts
 from crec_jax.diagnostics.edited import unedited
@@ -63,9 +64,11 @@ class AdapterTask:
     def save(self, directory: epath.Path) -> None:
         """Writes nothing, since the config names the LVLM and its tokenizer."""
 
-    def validate(self, run: Run, step: int, weights: Weights) -> dict[str, Any]:
+    def validate(
+        self, run: Run, step: int, weights: Weights
+    ) -> tuple[dict[str, Any], Image.Image | None]:
         """Ranks nothing, so the newest checkpoint is the one that loads."""
-        return {}
+        return {}, None
 
     def finish(self, run: Run, workdir: Workdir, best: Checkpoint | None) -> dict[str, Any]:
         """Returns no scores, since `diagnose` is what measures an LVLM."""

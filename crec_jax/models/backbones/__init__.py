@@ -1,16 +1,12 @@
 """Backbones. Each file here has a `build(config.model)`, and `config.model.backbone` names one."""
 
-import importlib
-import pkgutil
 from collections.abc import Mapping
 from typing import ClassVar
 
 import flax.linen as nn
-from ml_collections import ConfigDict
 
 from crec_jax.models.convolution import Maps
 from crec_jax.weights import Variables
-from input_pipeline.errors import InputError
 
 
 class Backbone(nn.Module):
@@ -37,23 +33,3 @@ class Backbone(nn.Module):
     def from_cache(self, photo: Mapping[str, Maps], train: bool) -> list[Maps]:
         """Returns the maps from a frozen part's cached features, for `model.cache_features`."""
         raise NotImplementedError
-
-
-def build_backbone(config: ConfigDict) -> Backbone:
-    """Builds the backbone that the config names.
-
-    Only a module of this package can be named, so a workdir's config can't import other code.
-
-    Args:
-        config: The `model` section of the config.
-
-    Returns:
-        The backbone.
-
-    Raises:
-        InputError: If there is no such backbone, or the config's sizes don't suit it.
-    """
-    names = [module.name for module in pkgutil.iter_modules(__path__)]
-    if (name := config.backbone) not in names:
-        raise InputError(f"config.model.backbone is {name!r}; choose from {', '.join(names)}.")
-    return importlib.import_module(f"{__name__}.{name}").build(config)

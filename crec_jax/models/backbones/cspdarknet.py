@@ -60,9 +60,9 @@ def _max_along(x: Maps, axis: int) -> Maps:
 class CspDarkNet(Backbone):
     """A stem, then a strided convolution and a CSP block per stage. Gives the last stages' maps."""
 
-    widths: Sequence[int]  # The channels of the stem, and then of each stage.
-    depths: Sequence[int]
-    frozen: bool  # Freezes everything but the last CSP block and SPPF.
+    widths: Sequence[int] = (64, 128, 256, 512, 1024)  # The stem's channels, then each stage's.
+    depths: Sequence[int] = (3, 6, 9, 3)
+    frozen: bool = False  # Freezes everything but the last CSP block and SPPF.
     scales: int = 3  # The paper's K.
     file: str = ""  # The file of published weights, if any.
 

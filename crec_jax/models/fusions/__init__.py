@@ -1,11 +1,15 @@
-"""Dual-branch attentive fusion (DAF), the paper's Eq. 2-5."""
+"""Dual-branch attentive fusion (DAF): the attention of Eq. 2-4, and the ways to combine it.
+
+Each file here has a `build(config.model)`, and `config.model.fusion` names one.
+"""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
+from ml_collections import ConfigDict
 
 from crec_jax.models.layers import BatchNorm, leaky_relu, moments
 
@@ -90,16 +94,30 @@ class Fused(NamedTuple):
     attention: Float[Array, "P Q N"]
 
 
-class DualBranchFusion(nn.Module):
-    """Fuses the cells with the query, and with each of its words. `order` is Table 8's method."""
+class Fusion(nn.Module):
+    """The base class of fusions. A subclass defines `__call__`.
 
-    attention: str
-    order: str
-    alpha_box: float
-    alpha_counterfactual: float
-    dropout: float = 0.0
+    Attributes:
+        attention: The `kind` of `Attend`.
+        alpha_box: The weight of the query's branch in the box head's input (Eq. 5).
+        alpha_counterfactual: The same for the counterfactual head.
+        dropout: The dropout rate of the attention weights.
+    """
 
-    @nn.compact
+    attention: str = "release"
+    alpha_box: float = 1.0
+    alpha_counterfactual: float = 0.25
+    dropout: float = 0.1
+
+    @classmethod
+    def of(cls, config: ConfigDict, **own_fields: Any) -> Self:
+        """Builds the fusion from the `model` section of a config, and any fields of its own."""
+        alphas = config.alpha_box, config.alpha_counterfactual
+        return cls(config.attention, *alphas, config.attention_dropout, **own_fields)
+
+    def setup(self) -> None:
+        self.attend = Attend(self.attention, self.dropout)
+
     def __call__(
         self,
         cells: Float[Array, "P Q N C"],
@@ -108,7 +126,7 @@ class DualBranchFusion(nn.Module):
         word_mask: Bool[Array, "P Q L"],
         train: bool,
     ) -> Fused:
-        """Runs both branches, and mixes them with each head's alpha.
+        """Fuses the cells with the query and with its words.
 
         Args:
             cells: The neck's output.
@@ -120,41 +138,15 @@ class DualBranchFusion(nn.Module):
         Returns:
             The input of each head, and the query's attention over the cells.
         """
-        attend = Attend(self.attention, self.dropout, name="attend")
-        text, has_text = text[:, :, None], jnp.ones_like(word_mask[..., :1])
-        length = word_mask.shape[-1]
+        raise NotImplementedError
 
-        if self.order == "text_only":
-            fused, attention = attend(cells, text, has_text, train)
-            return Fused(fused[:, :, 0], fused.mean(-2).repeat(length, 2), attention[:, :, 0])
-
-        if self.order == "parallel":  # One call, since the branches share their weights.
-            conditions = jnp.concatenate([text, words], 2)
-            fused, attention = attend(
-                cells, conditions, jnp.concatenate([has_text, word_mask], 2), train
-            )
-            for_box, pooled = fused[:, :, 0], fused.mean(-2)
-            if (alpha := self.alpha_box) != 1:
-                for_box = alpha * for_box + (1 - alpha) * mean_over_words(
-                    fused[:, :, 1:], word_mask
-                )
-            alpha = self.alpha_counterfactual
-            for_words = alpha * pooled[:, :, :1] + (1 - alpha) * pooled[:, :, 1:]
-            return Fused(for_box, for_words, attention[:, :, 0])
-
-        second = Attend(self.attention, self.dropout, name="attend_second")
-        if self.order == "text_first":
-            fused, attention = attend(cells, text, has_text, train)
-            fused, attention = (
-                second(fused[:, :, 0], words, word_mask, train)[0],
-                attention[:, :, 0],
-            )
-        else:
-            fused, _ = attend(cells, words, word_mask, train)
-            texts = text.repeat(length, 2)[..., None, :]
-            fused, attention = second(fused, texts, word_mask[..., None], train)
-            fused, attention = fused[:, :, :, 0], mean_over_words(attention[:, :, :, 0], word_mask)
-        return Fused(mean_over_words(fused, word_mask), fused.mean(-2), attention)
+    def attend_to_text(
+        self, cells: Float[Array, "P Q N C"], text: Float[Array, "P Q D"], train: bool
+    ) -> tuple[Float[Array, "P Q N C"], Float[Array, "P Q N"]]:
+        """Runs `attend` on the whole query alone, and returns the fused cells and the attention."""
+        is_there = jnp.ones((*text.shape[:2], 1), bool)
+        fused, attention = self.attend(cells, text[:, :, None], is_there, train)
+        return fused[:, :, 0], attention[:, :, 0]
 
 
 def mean_over_words(
