@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from crec_jax.benchmark import samples
 from crec_jax.benchmark.counting import count_flops
 from crec_jax.benchmark.feeding import Feed
+from crec_jax.devices import keep_freed_memory
 from crec_jax.models.backbones.owlvit import OwlVit
 from crec_jax.models.build import CRecFamily
 from crec_jax.models.parts import build_part
@@ -74,6 +75,7 @@ class Workloads:
     """The workloads of one config. Every query has `data.max_words` words, and none is padding."""
 
     def __init__(self, config: ConfigDict) -> None:
+        keep_freed_memory()
         self._config, self._family = config, random_family(config)
         self._evaluator = Runner.for_evaluation(self._family)
         batch = training_batches(self._family, loader.Layout(1), 2)(0)

@@ -76,8 +76,9 @@ class Attend(nn.Module):
         # The 1x1 convolution is linear, so it can act on one vector before that is spread N times.
         shape = (heads, width // heads, width)
         kernel = self.param("out", nn.initializers.lecun_normal(in_axis=(0, 1)), shape)
-        collected = jnp.einsum("...hc,hcd->...hd", collected, kernel.astype(dtype))
-        spread = (diffuse[..., h, :, None] * collected[..., h, None, :] for h in range(heads))
+        # One product over both heads would lay the channels out far apart, which slows the spread.
+        outputs = [collected[..., h, :] @ kernel[h].astype(dtype) for h in range(heads)]
+        spread = (diffuse[..., h, :, None] * x[..., None, :] for h, x in enumerate(outputs))
         update = functools.reduce(jnp.add, spread)
         scale, shift = BatchNorm(width, name="bn")(
             moments(update, mask[..., None]) if train else None
