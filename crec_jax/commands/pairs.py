@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, content in {
         "instances": "COCO's instances.json",
         "gqa": "GQA scene graphs",
-        "annotations": "C-RefCOCO pairs, such as the output of generate",
+        "annotations": "true and false queries in pairs, such as the output of generate",
         "valse": "a VALSE file",
         "sugarcrepe": "a SugarCrepe file, under its own name",
         "winoground": "Winoground's examples.jsonl",

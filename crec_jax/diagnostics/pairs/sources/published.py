@@ -60,19 +60,22 @@ _WHICH_IMAGE = re.compile(
 
 
 def from_records(records: Iterable[Record], drops: Drops) -> Iterator[Pair]:
-    """Makes pairs from C-RefCOCO records.
+    """Makes pairs from C-RefCOCO records, or from a table with a false row after each true one.
 
     Args:
-        records: The records of a pair file.
+        records: The records of an annotation file, in its order.
         drops: Counts the pairs that are dropped, by reason.
 
     Yields:
         Each true query against its first counterfactual, if the edit is of one of the four factors.
     """
-    for record in records:
-        if record.box is None or not record.counterparts:
+    for record, following in itertools.pairwise([*records, None]):
+        if record.box is None:
             continue
-        texts = " ".join(record.query), " ".join(record.counterparts[0])
+        if not (counterfactual := _counterfactual(record, following)):
+            drops["the true query has no counterfactual"] += 1
+            continue
+        texts = " ".join(record.query), " ".join(counterfactual)
         factor = _logical_factor(*texts) or _TYPE_FACTORS.get(record.attribute_type)  # type: ignore[arg-type]
         if record.attribute_type is None:
             factor = next(iter(_factors(sum(_edit(*texts)[0], ()))), None)
@@ -90,6 +93,16 @@ def from_records(records: Iterable[Record], drops: Drops) -> Iterator[Pair]:
             yield dataclasses.replace(
                 pair, sides=(dataclasses.replace(true, box=record.box), false)
             )
+
+
+def _counterfactual(true: Record, following: Record | None) -> Words | None:
+    """Returns a query's own counterfactual, or else the next row if that is a false edit of it."""
+    if true.counterparts:
+        return true.counterparts[0]
+    if following and following.box is None and following.photo == true.photo:
+        is_one_edit = _edit(" ".join(true.query), " ".join(following.query))[1]
+        return following.query if is_one_edit else None
+    return None
 
 
 def read_valse(path: epath.Path, images: str | None, drops: Drops) -> Iterator[Pair]:
