@@ -286,8 +286,9 @@ def lvlm(config: ConfigDict) -> None:
     config.family = "lvlm"
     without_scenes(config)
     config.lvlm = host = ConfigDict()  # In place of `config.model` and `config.loss`.
-    host.model = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    host.layer = 28  # The module sits before this decoder layer, of 0 to 29.
+    host.model = "HuggingFaceTB/SmolVLM-256M-Instruct"  # Or "Salesforce/blip-vqa-base".
+    host.layer = 28  # The module precedes this layer of SmolVLM's decoder or BLIP's encoder.
+    host.image_side = 0  # The side of BLIP's images in pixels; 0 is the model's own.
     config.binding.update(kind="full", width=64)
     config.optimizer.update(name="adam", learning_rate=1e-3, weight_decay=0.0, clip_norm=1.0)
     config.train.update(epochs=(0.0, 2.0), num_steps=0, batch_size=16, queries_per_photo=2)

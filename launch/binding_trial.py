@@ -1,6 +1,6 @@
-"""Repeats TransBind's Table 3 on the built-in scenes, with word combinations held out of training.
+"""Tries the binding module in C-REC on the built-in scenes, with word combinations held out.
 
-    python launch/binding_trial.py {crec,smolvlm} OUTPUT [ARM ...]
+    python -m launch.binding_trial crec OUTPUT [ARM ...]
 
 An arm is one variant of the binding module. Each finished run is kept in the folder OUTPUT and is
 not repeated. The printed table covers all runs in that folder.
@@ -12,18 +12,13 @@ import dataclasses
 import functools
 import itertools
 import json
-import math
 import pathlib
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import grain
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from ml_collections import ConfigDict
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import adjusted_rand_score
@@ -32,23 +27,18 @@ from sklearn.pipeline import make_pipeline
 from crec_jax import devices
 from crec_jax.config import load_config
 from crec_jax.data import read_records
-from crec_jax.diagnostics.lvlm import adapter
-from crec_jax.diagnostics.lvlm.inputs import PairBatches, some_layers
 from crec_jax.diagnostics.pairs import pipeline
 from crec_jax.diagnostics.pairs.sources.annotated import make_scenes
-from crec_jax.diagnostics.suite import FACTORS, Pair, Side, write_suite
+from crec_jax.diagnostics.suite import FACTORS, Pair, Side
 from crec_jax.diagnostics.wrappers.under_test import Blank
-from crec_jax.models.binding import Binding, Design, slot_maps
+from crec_jax.models.binding import slot_maps
 from crec_jax.models.build import CRecFamily
 from crec_jax.models.outputs import counterfactual_logit
-from crec_jax.pretrained import llama
 from crec_jax.reporting.bootstrap import Bootstrap
 from crec_jax.reporting.table import Table
-from crec_jax.training.loop import train_and_evaluate
 from crec_jax.training.state import first_state, initial_weights, replicate
 from crec_jax.training.step import box_loss_fn, make_train_step
 from crec_jax.weights import nest
-from crec_jax.workdir.run import Workdir
 from input_pipeline import boxes
 from input_pipeline.loader import Layout, TrainingBatches, batch_of_run
 from input_pipeline.records import AttributeType, Record
@@ -193,17 +183,6 @@ def slot_figures(maps: Any, scenes: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def slot_cosine(config: ConfigDict, workdir: pathlib.Path, visual: np.ndarray) -> float:
-    """Returns the mean cosine between a slot's vector and the same slot's in another scene."""
-    design = Design.of(config.binding)
-    assert design, "Only an arm with slots is measured."
-    module, weights = Binding(design), Workdir(workdir).read_best().arrays
-    inputs = visual[:, :1], visual.reshape(len(visual), *[math.isqrt(visual.shape[1])] * 2, -1)
-    _, captured = module.apply(nest(weights), *inputs, capture_intermediates=True)
-    [slots] = captured["intermediates"]["slot_norm"]["__call__"]
-    return float(optax.cosine_similarity(slots, np.roll(slots, 1, 0)).mean())
-
-
 class CRecTrial:
     """Trains the default recipe without unseen phrases, then each arm on its frozen backbone."""
 
@@ -332,58 +311,6 @@ def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function, static_argnums=0)
 
 
-class SmolVlmTrial:
-    """Trains each arm with the `lvlm` preset. As in `diagnose`, the first token is the answer."""
-
-    seeds = 1
-
-    def __init__(self, output: pathlib.Path) -> None:
-        dtype = "bfloat16" if devices.has_bfloat16() else "float32"
-        self.settings = (f"dtype={dtype}", "lvlm.layer=24", "train.num_steps=250")
-        self.train_pairs, self.pairs = split_pairs(100, 36, 200, 50)
-        self.output, self.scenes = output, list(dict.fromkeys(pair.photo for pair in self.pairs))
-        write_suite(output / "train.jsonl", self.train_pairs)
-        config = load_config("configs/crec.py:lvlm", self.settings)
-        self.lvlm, layer = adapter.load_base(config), config.lvlm.layer
-        self.decoder, self.params = some_layers(self.lvlm, slice(layer, None))
-        # The factor only picks a stream for training.
-        pairs = [dataclasses.replace(pair, factor="attribute") for pair in self.pairs]
-        blind = [with_sides(pair, photo=Blank.of((SIDE, SIDE))) for pair in pairs]
-        self.batches = [PairBatches(self.lvlm, layer, x, Layout(1), 0) for x in (pairs, blind)]
-        self.batch_of_pair = np.argsort(list(grain.MapDataset.range(len(pairs)).shuffle(0)))
-
-    def run(self, arm: str, seed: int) -> dict[str, Any]:
-        """Trains one arm, and scores each test pair with its photo and with a blank one."""
-        module, result = None, {}
-        if arm != "base":
-            data = [f"data.annotations={self.output / 'train.jsonl'}", f"seed={seed}"]
-            config = load_config("configs/crec.py:lvlm", [*self.settings, *data, *ARMS[arm]])
-            train_and_evaluate(config, workdir := self.output / f"{arm}_{seed}")
-            module = adapter.load_adapter(workdir)[1]
-        if module and module.slots:
-            visual = np.stack([self.lvlm.visual_tokens(scene.load()) for scene in self.scenes])
-            result = slot_figures(module.slots(visual), self.scenes)
-            result["cosine_to_another_scene"] = slot_cosine(config, workdir, visual)
-        for name, batches in zip(("right", "blind"), self.batches, strict=True):
-            result[name] = []
-            for pair, index in zip(self.pairs, self.batch_of_pair.tolist(), strict=True):
-                sides = jax.tree.map(lambda x: x[0, 0], batches(index))
-                truth = [self.lvlm.answer_ids(side.answer.title())[0] for side in pair.sides]
-                assert sides.answer[:, 0].tolist() == truth
-                predicted = jitted(self.first_tokens)(self.decoder, self.params, module, sides)
-                result[name].append(predicted.tolist() == truth)
-        return result
-
-    @staticmethod
-    def first_tokens(decoder: Any, params: Any, module: Any, sides: Any) -> jax.Array:
-        """Returns the likeliest first token of each side's answer."""
-        keys, values = sides.keys.swapaxes(0, 1), sides.values.swapaxes(0, 1)
-        past = llama.Past(keys, values, jnp.ones(keys.shape[1:3], bool))
-        update = module.change(sides.hidden, sides.visual) if module else 0
-        hidden = decoder.run(params, sides.hidden + update, past)[0]
-        return decoder.logits(params, hidden[np.arange(2), sides.start]).argmax(-1)
-
-
 def table(pairs: Sequence[Pair], output: pathlib.Path) -> Table:
     """Tabulates the finished runs, averaged over seeds, with paired bootstraps over the scenes."""
     runs = collections.defaultdict(list)
@@ -398,7 +325,7 @@ def table(pairs: Sequence[Pair], output: pathlib.Path) -> Table:
     for arm, seeds in runs.items():
         right = 100 * mean(arm, "right")
         gain = right - 100 * mean("plain" if "plain" in runs else arm, "right")
-        slots = ("ari", "ari_of_another_scene", "cosine_to_another_scene")
+        slots = ("ari", "ari_of_another_scene")
         cells = [
             photos.mean(right, unseen).text(),
             photos.mean(gain, unseen).text(1, "+"),
@@ -410,13 +337,13 @@ def table(pairs: Sequence[Pair], output: pathlib.Path) -> Table:
         rows.append([arm, *cells])
     header = ["Arm", "Unseen", "Over plain", "Seeds", *GROUPS, "seen", "Blind"]
     title = f"Pair accuracy on {dict(collections.Counter(groups.tolist()))}"
-    return Table(title, [*header, "ARI", "Control", "Cosine"], rows)
+    return Table(title, [*header, "ARI", "Control"], rows)
 
 
 def main() -> None:
     """Runs the arms that OUTPUT still lacks, and prints the table after each."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", choices=["crec", "smolvlm"], help="the model that gets the module")
+    parser.add_argument("model", choices=["crec"], help="the model that gets the module")
     parser.add_argument("output", type=pathlib.Path, help="the folder that keeps finished runs")
     parser.add_argument("arms", nargs="*", help=f"any of {', '.join(ARMS)} (default: all)")
     args = parser.parse_args()
@@ -424,7 +351,7 @@ def main() -> None:
         parser.error(f"unknown arms {sorted(unknown)}; choose from {', '.join(ARMS)}.")
     devices.cache_compiles()
     (output := args.output.absolute()).mkdir(parents=True, exist_ok=True)
-    trial = CRecTrial(output) if args.model == "crec" else SmolVlmTrial(output)
+    trial = CRecTrial(output)
     right = text_only(trial.train_pairs, trial.pairs)
     (output / "text_only 0.json").write_text(json.dumps({"right": right, "blind": right}))
     for arm in ("base", *(args.arms or ARMS)):

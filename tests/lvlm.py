@@ -1,7 +1,9 @@
-"""A SmolVLM with random weights, small enough to compile and run at once."""
+"""A SmolVLM and a BLIP with random weights, small enough to compile and run at once."""
 
+import numpy as np
 import tokenizers
 import transformers
+from PIL import Image
 from tokenizers import decoders, models, pre_tokenizers
 
 SPECIAL = [
@@ -58,3 +60,38 @@ def save(folder):
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor
+
+
+BLIP_WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] yes no is there a red dog cat ? 2 [DEC]".split()  # noqa: SIM905
+
+
+def save_blip(folder):
+    """Writes a BLIP-VQA and its tokenizer, and gives both. Needs PyTorch."""
+    import torch
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 3}
+    text = {"vocab_size": len(BLIP_WORDS), "bos_token_id": len(BLIP_WORDS) - 1, "sep_token_id": 3}
+    config = transformers.BlipConfig(
+        text_config=sizes | text, vision_config=sizes | {"image_size": 48, "patch_size": 8}
+    )
+    torch.manual_seed(0)
+    model = transformers.BlipForQuestionAnswering(config).eval()
+    for weight in model.parameters():
+        weight.data += 0.3 * torch.randn_like(weight)
+    words = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(BLIP_WORDS)})
+    is_special = torch.tensor([word.startswith("[") for word in BLIP_WORDS])
+    model.text_decoder.cls.predictions.decoder.bias.data -= 3 * is_special  # So that it answers.
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return model, words
+
+
+def blip_pixels(image, side):
+    """An image as transformers' BLIP takes it."""
+    import torch
+
+    constants = transformers.image_utils
+    pixels = np.asarray(image.resize((side, side), Image.Resampling.BICUBIC)) / 255
+    pixels = (pixels - constants.OPENAI_CLIP_MEAN) / constants.OPENAI_CLIP_STD
+    return torch.tensor(pixels).float().permute(2, 0, 1)[None]

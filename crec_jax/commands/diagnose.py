@@ -50,13 +50,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend",
         choices=("auto", "flax", "torch"),
         default="auto",
-        help="auto takes Flax for SmolVLM and workdirs, and PyTorch for other models",
+        help="auto takes Flax for SmolVLM, BLIP-VQA and workdirs, and PyTorch for other models",
     )
     add(
         "--dtype",
         choices=("auto", "float32", "bfloat16"),
         default="auto",
         help="the type of matrix products; auto is float32 on a CPU, though bfloat16 may be faster",
+    )
+    add(
+        "--image_side",
+        type=int,
+        default=0,
+        metavar="PIXELS",
+        help="the side of BLIP-VQA's images, such as 224 (default: the model's own)",
     )
     parser.set_defaults(**dataclasses.asdict(Settings()))
 
@@ -94,9 +101,10 @@ def run(args: argparse.Namespace) -> None:
     from crec_jax.commands.model_under_test import load_model_under_test
     from crec_jax.diagnostics.diagnose import evaluate_model
 
+    devices.keep_freed_memory()
     devices.cache_compiles()
     under_test, trained_on = load_model_under_test(
-        args.model, args.backend, args.dtype, settings.max_new_tokens
+        args.model, args.backend, args.dtype, settings.max_new_tokens, args.image_side
     )
     evaluate_model(under_test, args.model, suite, output, settings, trained_on)
 

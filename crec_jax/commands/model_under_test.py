@@ -1,5 +1,6 @@
 """Loads the model under test that `diagnose --model` names."""
 
+import contextlib
 import importlib.util
 import json
 import pathlib
@@ -8,7 +9,7 @@ from collections.abc import Collection
 import huggingface_hub
 from etils import epath
 
-from crec_jax import devices
+from crec_jax.diagnostics.lvlm.adapter import load_adapter, load_host
 from crec_jax.diagnostics.wrappers.flax_lvlm import FlaxLvlm
 from crec_jax.diagnostics.wrappers.under_test import ModelUnderTest, TextModelUnderTest
 from crec_jax.pretrained import smolvlm
@@ -20,7 +21,7 @@ _CONFIG = "config.json"
 
 
 def load_model_under_test(
-    name: str, backend: str, dtype: str, max_tokens: int
+    name: str, backend: str, dtype: str, max_tokens: int, image_side: int = 0
 ) -> tuple[ModelUnderTest, Collection[str]]:
     """Loads a model and wraps it for diagnosis.
 
@@ -29,6 +30,7 @@ def load_model_under_test(
         backend: "flax", "torch", or "auto" for Flax wherever the model is ported to it.
         dtype: The dtype of matrix products, or "auto".
         max_tokens: The most tokens in an answer.
+        image_side: The side of BLIP's images in pixels, or 0 for the model's own.
 
     Returns:
         The model under test, and the keys of the photos that it is known to be trained on.
@@ -37,13 +39,16 @@ def load_model_under_test(
         InputError: The model can't be loaded, or can't run on this backend.
     """
     config = {} if name == "shipped" else _read_config(name)
-    if name == "shipped" or "format_version" in config:
+    is_workdir = name == "shipped" or "format_version" in config
+    if not is_workdir and (backend == "flax" or (backend == "auto" and _is_ported(name, config))):
+        model = load_host(HubModel(_expanded(name)), dtype, image_side)
+        return TextModelUnderTest(FlaxLvlm(model), max_tokens), ()
+    if image_side:
+        raise InputError("--image_side applies to BLIP-VQA in Flax. A workdir keeps its own side.")
+    if is_workdir:
         if backend == "torch":
             raise InputError(f"{name} is a workdir, which runs in Flax; leave out --backend.")
         return _load_workdir(name, dtype, max_tokens)
-    if backend == "flax" or (backend == "auto" and config.get("model_type") == smolvlm.MODEL_TYPE):
-        model = smolvlm.SmolVlm(HubModel(_expanded(name)), devices.compute_dtype(dtype))
-        return TextModelUnderTest(FlaxLvlm(model), max_tokens), ()
     if importlib.util.find_spec("torch") is None:
         raise InputError(
             f'{name} runs through PyTorch, which is not installed: pip install ".[torch]".'
@@ -51,6 +56,14 @@ def load_model_under_test(
     from crec_jax.diagnostics.wrappers.torch_lvlm import TorchLvlm
 
     return TextModelUnderTest(TorchLvlm(_expanded(name), dtype), max_tokens), ()
+
+
+def _is_ported(name: str, config: dict) -> bool:
+    """Whether Flax can run a model. Some of BLIP's checkpoints are in PyTorch's format only."""
+    if config.get("architectures") == ["BlipForQuestionAnswering"]:
+        with contextlib.suppress(InputError):
+            return HubModel(_expanded(name)).file("tokenizer.json").exists()
+    return config.get("model_type") == smolvlm.MODEL_TYPE
 
 
 def _load_workdir(name: str, dtype: str, max_tokens: int) -> tuple[ModelUnderTest, Collection[str]]:
@@ -65,10 +78,8 @@ def _load_workdir(name: str, dtype: str, max_tokens: int) -> tuple[ModelUnderTes
         config.dtype = "float32"
         trained = TrainedModel.load(name, {"dtype": dtype})
         return GroundingModel(trained, read_family(workdir, config).model), trained_on
-    from crec_jax.diagnostics.lvlm.adapter import load_adapter
-
     base, adapter = load_adapter(name)
-    model = smolvlm.SmolVlm(HubModel(base), devices.compute_dtype(dtype))
+    model = load_host(HubModel(base), dtype, config.lvlm.image_side)
     return TextModelUnderTest(FlaxLvlm(model, adapter), max_tokens), trained_on
 
 

@@ -23,6 +23,7 @@ from crec_jax.pretrained.hub import HubModel, Params
 from crec_jax.pretrained.owlvit import MEAN, STD
 from crec_jax.pretrained.transformer import Encoder, Memory, MemoryProjection, Shape
 
+MODEL_TYPE = "blip"
 # The questions about one image are packed end to end into a sequence of one of these lengths.
 # Each length is compiled separately, and a longer question is cut to the last.
 _PACKED_LENGTHS = (24, 64)
@@ -43,56 +44,78 @@ class Packed(NamedTuple):
 
 
 class ImageEncoder(nn.Module):
-    """Encodes an image into the keys and values that the question encoder attends to."""
+    """Encodes an image into a summary token, followed by a token for each patch."""
 
     shape: Shape
-    text_shape: Shape
     patch: int
 
     @nn.compact
-    def __call__(self, pixels: UInt8[Array, "1 H W 3"]) -> list[Memory]:
+    def __call__(self, pixels: UInt8[Array, "1 H W 3"]) -> Float[Array, "1 N C"]:
         width = self.shape.width
         x = (pixels / 255 - jnp.array(MEAN)) / jnp.array(STD)
         x = nn.Dense(width, name="patches")(transformer.cut_patches(x, self.patch))
         x = jnp.concatenate([self.param("summary", nn.initializers.zeros, (1, 1, width)), x], 1)
         x += self.param("positions", nn.initializers.zeros, x.shape[1:])
-        x = nn.LayerNorm(self.shape.epsilon, name="norm")(Encoder(self.shape, name="encoder")(x))
-        return MemoryProjection(self.text_shape, name="memory")(x)
+        return nn.LayerNorm(self.shape.epsilon, name="norm")(Encoder(self.shape, name="encoder")(x))
 
 
 class Answerer(nn.Module):
-    """Gives the decoder's state after each token of the answers, ready for the output layer."""
+    """The question encoder and the answer decoder, without their embeddings and output layer."""
 
     shape: Shape
 
-    @nn.compact
+    def setup(self) -> None:
+        shape = self.shape
+        self.image_memory, self.question_memory = MemoryProjection(shape), MemoryProjection(shape)
+        self.question_norm, self.encoder = nn.LayerNorm(shape.epsilon), Encoder(shape)
+        self.answer_norm, self.decoder = nn.LayerNorm(shape.epsilon), Encoder(shape)
+        self.transform, self.transform_norm = nn.Dense(shape.width), nn.LayerNorm(shape.epsilon)
+
     def __call__(
         self, image: list[Memory], questions: Packed, answers: Packed
     ) -> Float[Array, "A C"]:
-        shape = self.shape
-
-        def norm(name: str) -> nn.LayerNorm:
-            return nn.LayerNorm(shape.epsilon, name=name)
+        """Gives the decoder's state after each token of the answers, ready for the output layer."""
 
         def same_text(first: Packed, second: Packed) -> Any:
             return (first.texts[:, None] == second.texts)[None]
 
-        x = norm("question_norm")(questions.embedded[None])
-        x = Encoder(shape, name="encoder")(x, same_text(questions, questions), image)
-        memories = MemoryProjection(shape, name="memory")(x, same_text(answers, questions))
+        x = self.embed_questions(questions.embedded[None])
+        x = self.encode(x, same_text(questions, questions), image)
+        memories = self.remember_questions(x, same_text(answers, questions))
+        return self.decode(answers.embedded[None], same_text(answers, answers), memories)[0]
 
-        causal = same_text(answers, answers) & jnp.tri(len(answers.texts), dtype=bool)
-        x = norm("answer_norm")(answers.embedded[None])
-        x = Encoder(shape, name="decoder")(x, causal, memories)
-        x = transformer.ACTIVATIONS[shape.activation](nn.Dense(shape.width, name="transform")(x))
-        return norm("transform_norm")(x)[0]
+    def remember_image(self, visual: Float[Array, "B N C"]) -> list[Memory]:
+        """Projects the visual tokens to the keys and values of each block of the encoder."""
+        return self.image_memory(visual)
+
+    def embed_questions(self, embedded: Float[Array, "B T C"]) -> Float[Array, "B T C"]:
+        """Turns the sums of word and position embeddings into the input of the first block."""
+        return self.question_norm(embedded)
+
+    def encode(
+        self, x: Float[Array, "B T C"], mask: Any, image: Sequence[Memory], first: int = 0
+    ) -> Float[Array, "B T C"]:
+        """Runs one block of the question encoder for each memory, from block `first`."""
+        return self.encoder(x, mask, image, first)
+
+    def remember_questions(self, encoded: Float[Array, "B T C"], mask: Any) -> list[Memory]:
+        """Projects the encoder's output to the keys and values of each block of the decoder."""
+        return self.question_memory(encoded, mask)
+
+    def decode(
+        self, embedded: Float[Array, "B A C"], mask: Any, questions: Sequence[Memory]
+    ) -> Float[Array, "B A C"]:
+        """Runs the decoder, in which a token sees only the earlier ones that `mask` allows."""
+        causal = mask & jnp.tri(embedded.shape[1], dtype=bool)[None]
+        x = self.transform(self.decoder(self.answer_norm(embedded), causal, questions))
+        return self.transform_norm(transformer.ACTIVATIONS[self.shape.activation](x))
 
 
-class Blip:
-    """The pretrained model. An image is encoded once, and then answers any number of questions."""
+class Parts:
+    """The modules, weights and tokenizer of a checkpoint."""
 
     def __init__(self, checkpoint: HubModel, side: int, dtype: DTypeLike = jnp.float32) -> None:
-        """Reads the weights.
+        """Reads the text towers. The image encoder is read when it is first needed.
 
         Args:
             checkpoint: A `BlipForQuestionAnswering` model.
@@ -103,39 +126,52 @@ class Blip:
         Raises:
             InputError: The checkpoint is another kind of model, or lacks a weight.
         """
-        checkpoint.expect("blip")
+        checkpoint.expect(MODEL_TYPE)
+        self.checkpoint, self.dtype = checkpoint, jnp.dtype(dtype)
         vision, text = checkpoint.config["vision_config"], checkpoint.config["text_config"]
-        text_shape = dataclasses.replace(Shape.of(text), norm_first=False)
-        encoder = ImageEncoder(Shape.of(vision), text_shape, vision["patch_size"])
-        self._side = side // encoder.patch * encoder.patch
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
-        self._tokenizer.enable_truncation(_PACKED_LENGTHS[-1])
-        self._tokenizer.no_padding()
-        self._start, self._end = text["bos_token_id"], text["sep_token_id"]
+        self.answerer = Answerer(dataclasses.replace(Shape.of(text), norm_first=False))
+        self._image_encoder = ImageEncoder(Shape.of(vision), vision["patch_size"])
+        self.side = side // vision["patch_size"] * vision["patch_size"]
+        self.tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.start, self.end = text["bos_token_id"], text["sep_token_id"]
         # These tables stay in the file, and only the rows that are used are read.
-        self._question_tables, self._answer_tables = (
+        self.question_tables, self.answer_tables = (
             [checkpoint.in_place(f"{tower}.embeddings.{x}_embeddings.weight") for x in _TABLES]
             for tower in (_QUESTION_TOWER, _ANSWER_TOWER)
         )
         # `save_pretrained` leaves out the output layer, which is tied to the word embeddings.
         output = f"{_OUTPUT_HEAD}.decoder.weight"
-        self._output = (
-            checkpoint.in_place(output) if output in checkpoint else self._answer_tables[0]
-        )
-        self._output_bias = checkpoint.tensor(f"{_OUTPUT_HEAD}.bias")
+        self.output = checkpoint.in_place(output) if output in checkpoint else self.answer_tables[0]
+        self.output_bias = checkpoint.tensor(f"{_OUTPUT_HEAD}.bias")
+        params = _read_answerer(checkpoint, self.answerer.shape)
+        self.variables = transformer.with_kernels_in(dtype, {"params": params})
 
-        def compiled(module: nn.Module, params: Params) -> Callable[..., Any]:
-            variables = transformer.with_kernels_in(dtype, {"params": params})
-            return functools.partial(jax.jit(module.apply), variables)
+    def encode_image(self, image: Image.Image) -> Float[Array, "1 N C"]:
+        """Returns the visual tokens of an RGB image."""
+        pixels = image.resize((self.side, self.side), Image.Resampling.BICUBIC)
+        return self._encode_pixels(np.asarray(pixels)[None])
 
-        grid = self._side // encoder.patch
-        self._encode = compiled(encoder, _read_image_encoder(checkpoint, encoder, grid))
-        self._decode = compiled(Answerer(text_shape), _read_answerer(checkpoint, text_shape))
+    @functools.cached_property
+    def _encode_pixels(self) -> Callable[[np.ndarray], Array]:
+        module = self._image_encoder
+        params = _read_image_encoder(self.checkpoint, module, self.side // module.patch)
+        variables = transformer.with_kernels_in(self.dtype, {"params": params})
+        return functools.partial(jax.jit(module.apply), variables)
+
+
+class Blip(Parts):
+    """The pretrained model. An image is encoded once, and then answers any number of questions."""
+
+    def __init__(self, checkpoint: HubModel, side: int, dtype: DTypeLike = jnp.float32) -> None:
+        super().__init__(checkpoint, side, dtype)
+        self.tokenizer.enable_truncation(_PACKED_LENGTHS[-1])
+        self._apply = jax.jit(self.answerer.apply, static_argnames="method")
 
     def encode(self, image: Image.Image) -> list[Memory]:
         """Encodes an RGB image, for `answer_logits` and `answer`."""
-        pixels = image.resize((self._side, self._side), Image.Resampling.BICUBIC)
-        return self._encode(np.asarray(pixels)[None])
+        return self._apply(self.variables, self.encode_image(image), method="remember_image")
 
     def answer_logits(
         self, image: list[Memory], questions: Sequence[str], choices: Sequence[str]
@@ -151,26 +187,26 @@ class Blip:
             The logit of each choice for each question.
         """
         states = []
-        for group in _groups([self._tokenizer.encode(question).ids for question in questions]):
-            states += list(self._states(image, group, [[self._start]] * len(group))[: len(group)])
-        ids = [self._tokenizer.encode(x, add_special_tokens=False).ids[0] for x in choices]
-        return np.array(states) @ self._output[ids].T + self._output_bias[ids]
+        for group in _groups([self.tokenizer.encode(question).ids for question in questions]):
+            states += list(self._states(image, group, [[self.start]] * len(group))[: len(group)])
+        ids = [self.tokenizer.encode(x, add_special_tokens=False).ids[0] for x in choices]
+        return np.array(states) @ self.output[ids].T + self.output_bias[ids]
 
     def answer(self, image: list[Memory], question: str) -> str:
         """Returns the greedy answer to a question about an image from `encode`, in a few words."""
-        asked, ids = [self._tokenizer.encode(question).ids], [self._start]
-        while len(ids) <= _DECODER_LENGTH and ids[-1] != self._end:
+        asked, ids = [self.tokenizer.encode(question).ids], [self.start]
+        while len(ids) <= _DECODER_LENGTH and ids[-1] != self.end:
             state = self._states(image, asked, [ids])[len(ids) - 1]
-            ids.append(int((self._output @ state + self._output_bias).argmax()))
-        return self._tokenizer.decode(ids[1:])
+            ids.append(int((self.output @ state + self.output_bias).argmax()))
+        return self.tokenizer.decode(ids[1:])
 
     def _states(
         self, image: list[Memory], questions: list[list[int]], answers: list[list[int]]
     ) -> Float[np.ndarray, "A C"]:
         length = min(x for x in _PACKED_LENGTHS if x >= sum(map(len, questions)))
-        packed_questions = _pack(questions, length, *self._question_tables)
-        packed_answers = _pack(answers, _DECODER_LENGTH, *self._answer_tables)
-        return np.asarray(self._decode(image, packed_questions, packed_answers))
+        packed_questions = _pack(questions, length, *self.question_tables)
+        packed_answers = _pack(answers, _DECODER_LENGTH, *self.answer_tables)
+        return np.asarray(self._apply(self.variables, image, packed_questions, packed_answers))
 
 
 def _groups(rows: Sequence[list[int]]) -> list[list[list[int]]]:
@@ -212,7 +248,6 @@ def _read_image_encoder(checkpoint: HubModel, module: ImageEncoder, grid: int) -
         "positions": _resized(checkpoint.tensor(f"{embeddings}.position_embedding")[0], grid),
         "encoder": {f"block{i}": block(f"vision_model.encoder.layers.{i}") for i in blocks},
         "norm": checkpoint.norm("vision_model.post_layernorm"),
-        "memory": _read_memory_projection(checkpoint, _QUESTION_TOWER, module.text_shape),
     }
 
 
@@ -220,7 +255,8 @@ def _read_answerer(checkpoint: HubModel, shape: Shape) -> Params:
     return {
         "question_norm": checkpoint.norm(f"{_QUESTION_TOWER}.embeddings.LayerNorm"),
         "encoder": _read_text_blocks(checkpoint, _QUESTION_TOWER, shape),
-        "memory": _read_memory_projection(checkpoint, _ANSWER_TOWER, shape),
+        "image_memory": _read_memory_projection(checkpoint, _QUESTION_TOWER, shape),
+        "question_memory": _read_memory_projection(checkpoint, _ANSWER_TOWER, shape),
         "answer_norm": checkpoint.norm(f"{_ANSWER_TOWER}.embeddings.LayerNorm"),
         "decoder": _read_text_blocks(checkpoint, _ANSWER_TOWER, shape),
         "transform": checkpoint.dense(f"{_OUTPUT_HEAD}.transform.dense"),

@@ -267,7 +267,7 @@ def in_float32(params: Params) -> Params:
     """Returns the same weights with the bfloat16 matrices converted to float32."""
 
     def to_float32(x: Array) -> Array:
-        is_bfloat16 = x.dtype == jnp.uint16
+        is_bfloat16 = x.dtype in (jnp.uint16, jnp.bfloat16)
         return jax.device_put(np.asarray(x).view(jnp.bfloat16).astype("f")) if is_bfloat16 else x
 
     return jax.tree.map(to_float32, params)

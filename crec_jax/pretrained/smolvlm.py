@@ -5,11 +5,10 @@ a suffix with the question. N is the number of visual tokens of an image. They f
 over the whole image, in row-major order.
 """
 
-import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
@@ -21,30 +20,12 @@ from PIL import Image
 
 from crec_jax.pretrained import llama, transformer
 from crec_jax.pretrained.hub import HubModel, Params
+from crec_jax.pretrained.transformer import Adapter
 from input_pipeline import cache
 from input_pipeline.errors import InputError
 
 MODEL_TYPE = "idefics3"
 _AROUND_IMAGE, _END = "<fake_token_around_image>", "<end_of_utterance>"
-# Texts are padded to a multiple of this length, because each length is compiled separately.
-_LENGTH_STEP = 8
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Adapter:
-    """A residual update of the suffix's hidden states, inserted before one decoder layer.
-
-    Attributes:
-        change: A `jax.tree_util.Partial` from the hidden states and the visual tokens to the
-            update. It must treat each token independently, so that the key-value cache stays valid.
-        layer: The index of the layer whose input is updated.
-        slots: Maps the visual tokens to each slot's attention map, if the adapter has slots.
-    """
-
-    change: Callable[[Float[Array, "B T C"], Float[Array, "B N C"]], Float[Array, "B T C"]]
-    layer: int = dataclasses.field(metadata={"static": True})
-    slots: Callable | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 class Vision(nn.Module):
@@ -135,11 +116,7 @@ class SmolVlm:
         Returns:
             The connector's output.
         """
-        key = cache.content_key(repr(image.size).encode() + image.tobytes())
-        if key not in self._cache:
-            tokens = self._encode(self._vision_variables, self.pixels(image)[None])
-            self._cache.write(key, {"tokens": np.asarray(tokens)[0]})
-        return self._cache.read(key)["tokens"]
+        return transformer.cached_tokens(self._cache, image, self.encode_image)
 
     def question_ids(self, question: str) -> list[int]:
         """Returns the token ids of a question's suffix, up to where the answer starts."""
@@ -154,9 +131,8 @@ class SmolVlm:
         return self._tokenizer.decode(list(ids))
 
     def pad(self, rows: Sequence[Sequence[int]]) -> Int[np.ndarray, "B T"]:
-        """Pads lists of token ids on the right, to a common length that is a multiple of 8."""
-        length = math.ceil(max(map(len, rows)) / _LENGTH_STEP) * _LENGTH_STEP
-        return np.array([[*row, *[self.end] * (length - len(row))] for row in rows], np.int32)
+        """Pads lists of token ids with the end token, as `transformer.pad_ids` does."""
+        return transformer.pad_ids(rows, self.end)
 
     def prefix(self, params: Params, visual: Float[Array, "B N C"]) -> llama.Past:
         """Returns the key-value cache of the prefix. This is a pure function."""

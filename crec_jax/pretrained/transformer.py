@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +10,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, DTypeLike, Float, Shaped
+from jaxtyping import Array, DTypeLike, Float, Int, Shaped
+from PIL import Image
 
 from crec_jax import devices
 from crec_jax.pretrained.hub import HubModel, Params
+from input_pipeline.cache import Cache, content_key
 
 # Past this many tokens, a CPU's cache holds the attention weights of only one head at a time.
 _LONG = 400
+# Texts are padded to a multiple of this length, because each length is compiled separately.
+_LENGTH_STEP = 8
 
 # By the names that Hugging Face configs give as `hidden_act`.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -82,6 +87,23 @@ class Memory(NamedTuple):
     keys: Float[Array, "B S C"]
     values: Float[Array, "B S C"]
     mask: Shaped[Array, "#B #T S"] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """A residual update of a text's hidden states, inserted before one layer of a model.
+
+    Attributes:
+        change: A `jax.tree_util.Partial` from the hidden states and the visual tokens to the
+            update. It must treat each token independently, so that a key-value cache stays valid.
+        layer: The index of the layer whose input is updated.
+        slots: A `Partial` from the visual tokens to each slot's attention map, if there are slots.
+    """
+
+    change: Callable[[Float[Array, "B T C"], Float[Array, "B N C"]], Float[Array, "B T C"]]
+    layer: int = dataclasses.field(metadata={"static": True})
+    slots: Callable | None = None
 
 
 def _in_kernel_type(x: Array, kernel: Array, axes: Any, precision: Any) -> Array:
@@ -190,7 +212,7 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
-    """A stack of blocks. `memories` holds one entry for each block that has cross-attention."""
+    """A stack of blocks. With `memories`, one block runs for each of them, from block `first`."""
 
     shape: Shape
 
@@ -200,9 +222,11 @@ class Encoder(nn.Module):
         x: Float[Array, "B T C"],
         mask: Shaped[Array, "#B #T T"] | None = None,
         memories: Sequence[Memory] | None = None,
+        first: int = 0,
     ) -> Float[Array, "B T C"]:
-        for index in range(self.shape.num_layers):
-            name, memory = f"block{index}", memories[index] if memories else None
+        each = [None] * self.shape.num_layers if memories is None else memories
+        for index, memory in enumerate(each, first):
+            name = f"block{index}"
             if self.is_initializing():
                 x = Block(self.shape, name=name)(x, mask, memory)
             else:
@@ -274,6 +298,22 @@ def read_encoder(
         }
         for index in range(num_layers)
     }
+
+
+def pad_ids(rows: Sequence[Sequence[int]], padding: int) -> Int[np.ndarray, "B T"]:
+    """Pads lists of token ids on the right, to a common length that is a multiple of 8."""
+    length = math.ceil(max(map(len, rows)) / _LENGTH_STEP) * _LENGTH_STEP
+    return np.array([[*row, *[padding] * (length - len(row))] for row in rows], np.int32)
+
+
+def cached_tokens(
+    cache: Cache, image: Image.Image, encode: Callable[[Image.Image], np.ndarray]
+) -> Float[np.ndarray, "N C"]:
+    """Reads an image's visual tokens from a cache that is keyed by its pixels, or adds them."""
+    key = content_key(repr(image.size).encode() + image.tobytes())
+    if key not in cache:
+        cache.write(key, {"tokens": encode(image)})
+    return cache.read(key)["tokens"]
 
 
 def in_batches(

@@ -9,11 +9,11 @@ import pytest
 from crec_jax.config import load_config
 from crec_jax.diagnostics.lvlm.adapter import load_adapter
 from crec_jax.diagnostics.lvlm.inputs import PairBatches
+from crec_jax.diagnostics.lvlm.smolvlm_host import SmolVlmHost
 from crec_jax.diagnostics.suite import Pair, Side, write_suite
 from crec_jax.errors import InputError
 from crec_jax.main import main
 from crec_jax.pretrained.hub import HubModel
-from crec_jax.pretrained.smolvlm import SmolVlm
 from crec_jax.training.loop import train_and_evaluate
 from crec_jax.workdir.checkpoints import Checkpoints
 from crec_jax.workdir.run import Workdir
@@ -87,7 +87,7 @@ def workdir(folder):
 
 @pytest.fixture(scope="module")
 def model(folder):
-    return SmolVlm(HubModel(str(folder / "model")))
+    return SmolVlmHost(HubModel(str(folder / "model")))
 
 
 def whole_model_loss(model, adapter):
@@ -163,7 +163,7 @@ def test_the_workdir_lists_the_photos_of_both_sides(workdir):
 def test_two_hosts_share_the_batch_of_one(workdir, model):
     whole = PairBatches(model, 1, PAIRS, Layout(2), 0)(3)
     halves = [PairBatches(model, 1, PAIRS, Layout(2, 1, host, 2), 0)(3) for host in range(2)]
-    for together, *apart in zip(whole, *halves, strict=True):
+    for together, *apart in zip(*map(jax.tree.leaves, (whole, *halves)), strict=True):
         np.testing.assert_array_equal(together, np.concatenate(apart, 1))
     assert sorted(whole.edited[0]) == [-1, 1]
 
@@ -172,6 +172,7 @@ def test_two_hosts_share_the_batch_of_one(workdir, model):
     ("override", "message"),
     [
         ("lvlm.layer=3", "has layers 0 to 2"),
+        ("lvlm.image_side=224", "only BLIP's can be changed"),
         ("lvlm.model=/no/such/model", "Can't get the model"),
         ("train.queries_per_photo=4", "it must be 2"),
         ("binding.kind=none", "nothing to train"),

@@ -12,6 +12,7 @@ from etils import epath
 from crec_jax.config import load_config
 from crec_jax.diagnostics import afc, edited, sec
 from crec_jax.diagnostics.evaluation import Evaluation, balanced_order
+from crec_jax.diagnostics.lvlm.smolvlm_host import SmolVlmHost
 from crec_jax.diagnostics.suite import read_suite
 from crec_jax.diagnostics.wrappers.flax_lvlm import FlaxLvlm
 from crec_jax.diagnostics.wrappers.grounding import GroundingModel
@@ -19,7 +20,6 @@ from crec_jax.diagnostics.wrappers.under_test import TextModelUnderTest
 from crec_jax.main import main
 from crec_jax.predict.loading import TrainedModel
 from crec_jax.pretrained.hub import HubModel
-from crec_jax.pretrained.smolvlm import SmolVlm
 from crec_jax.reporting.bootstrap import Bootstrap
 from crec_jax.training.loop import train_and_evaluate
 from crec_jax.training.state import initial_weights
@@ -149,7 +149,7 @@ def test_random_weights_score_nothing(trained, pairs, tmp_path, seed):
 
 def test_smolvlm_scores_above_both_controls(pairs, tmp_path):
     """A shuffled decoder writes no factor word, so it is scored on the real model's answers."""
-    model = SmolVlm(HubModel("HuggingFaceTB/SmolVLM-256M-Instruct"), "bfloat16")
+    model = SmolVlmHost(HubModel("HuggingFaceTB/SmolVLM-256M-Instruct"), "bfloat16")
     under_test = TextModelUnderTest(FlaxLvlm(model), 20)
     cases = asked(under_test, pairs[:16], tmp_path)
     sides = with_maps(under_test, cases, tmp_path)

@@ -1,7 +1,8 @@
-"""Wraps the Flax SmolVLM, with or without a trained adapter, for diagnosis."""
+"""Wraps a vision-language model in Flax, with or without a trained adapter, for diagnosis."""
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 
 import jax
@@ -12,10 +13,11 @@ from PIL import Image
 
 from crec_jax.diagnostics import afc
 from crec_jax.diagnostics.attribution import Features, Probe, grid_regions
+from crec_jax.diagnostics.lvlm.host import Host, adapted_ids
 from crec_jax.diagnostics.wrappers.protocol import GREY, Span, split_tokens
 from crec_jax.pretrained.hub import Params
 from crec_jax.pretrained.llama import in_float32
-from crec_jax.pretrained.smolvlm import Adapter, SmolVlm
+from crec_jax.pretrained.transformer import Adapter, pad_ids
 from input_pipeline.records import Photo
 
 # A decoding step is limited by reading the weights, so a batch costs little more than one row.
@@ -25,9 +27,15 @@ _BATCH_SIZE = 8
 class FlaxLvlm:
     """Implements `TextModel`, `Attributable` and `HasSlots`, attributing to the visual tokens."""
 
-    def __init__(self, model: SmolVlm, adapter: Adapter | None = None) -> None:
+    def __init__(self, model: Host, adapter: Adapter | None = None) -> None:
         self._model, self._adapter = model, adapter
-        self._jacobian = jax.jit(jax.jacrev(self._scores, has_aux=True))
+        self._jacobian = jax.jit(jax.jacrev(functools.partial(_scores, model), has_aux=True))
+
+    def with_adapter(self, adapter: Adapter) -> "FlaxLvlm":
+        """Returns the same model with another adapter. The two share their compiled programs."""
+        other = FlaxLvlm(self._model, adapter)
+        other._jacobian = self._jacobian
+        return other
 
     @functools.cached_property
     def identity(self) -> str:
@@ -37,7 +45,7 @@ class FlaxLvlm:
         parts += [np.asarray(x).tobytes() for x in jax.tree.leaves(self._adapter)]
         digest = hashlib.sha256(b"".join(parts)).hexdigest()
         layer = self._adapter and self._adapter.layer
-        return f"flax {source.revision} {self._model.dtype.name} {layer} {digest}"
+        return f"flax {self._model.identity} {layer} {digest}"
 
     def answer(
         self, images: Sequence[Image.Image], prompts: Sequence[str], max_tokens: int
@@ -58,27 +66,28 @@ class FlaxLvlm:
         """See `Attributable.probe`. A score sums its tokens' log-odds under teacher forcing."""
         model = self._model
         question_ids, answer_ids = model.question_ids(prompt), model.answer_ids(answer)[:-1]
-        ids = model.pad([question_ids + answer_ids[:-1]])
-        # Only the answer's positions need logits. Padding them to at least half of the sequence
-        # keeps the number of compiled shapes small.
-        targets = model.pad([answer_ids, [0] * (ids.shape[1] // 2)])[0]
-        positions = (len(question_ids) - 1 + np.arange(len(targets))).clip(max=ids.shape[1] - 1)
-        groups = np.pad(
-            split_tokens(answer_ids, model.text, factor),
-            [(0, 0), (0, len(targets) - len(answer_ids))],
-        )
+        ids = pad_ids([adapted_ids(model, question_ids, answer_ids)], 0)
+        targets = np.array(answer_ids, np.int32)
+        if model.is_causal:  # Its answers vary in length, and each shape is compiled separately.
+            targets = pad_ids([answer_ids, [0] * (ids.shape[1] // 2)], 0)[0]
+        groups = split_tokens(answer_ids, model.text, factor)
+        # An answer of factor words alone has no second score, and so needs one backward pass.
+        count = 2 if groups[1].any() else 1
+        groups = np.pad(groups[:count], [(0, 0), (0, len(targets) - len(answer_ids))])
+        inputs = (self._adapter, ids, np.int32([len(question_ids) - 1]), targets, groups)
 
         def evaluate(
             values: list[np.ndarray], use_float32: bool = False
         ) -> tuple[np.ndarray, list]:
             params = self._float32_params if use_float32 else model.params
-            inputs = (params, self._adapter, ids, positions, targets, groups)
-            gradients, scores = jax.device_get(self._jacobian(values[0], *inputs))
-            return scores, [gradients]
+            gradients, scores = jax.device_get(self._jacobian(values[0], params, *inputs))
+            missing = (0, 2 - count)
+            return np.pad(scores, missing), [np.pad(gradients, [missing, (0, 0), (0, 0)])]
 
-        tokens = model.visual_tokens(image)
-        side = round(len(tokens) ** 0.5)
-        regions = grid_regions((0, 0, *image.size), side, side)
+        tokens, whole = model.visual_tokens(image), (0, 0, *image.size)
+        side = math.isqrt(len(tokens))
+        # A summary token stands for the whole image.
+        regions = np.vstack([*[whole] * (len(tokens) - side**2), grid_regions(whole, side, side)])
         layer = Features(tokens, self._baseline, regions)
         return Probe([layer], evaluate, functools.partial(evaluate, use_float32=True))
 
@@ -98,20 +107,20 @@ class FlaxLvlm:
     def _baseline(self) -> np.ndarray:
         return self._model.visual_tokens(Image.new("RGB", (64, 64), GREY))
 
-    def _scores(
-        self,
-        visual: Float[Array, "N C"],
-        params: Params,
-        adapter: Adapter | None,
-        ids: Int[Array, "1 T"],
-        positions: Int[Array, " A"],
-        targets: Int[Array, " A"],
-        groups: Float[Array, "2 A"],
-    ) -> tuple[Array, Array]:
-        hidden = self._model.suffix_states(params, visual[None], ids, adapter)[0, positions]
-        logits = self._model.decoder.logits(params, hidden)
-        is_target = jnp.arange(logits.shape[-1]) == targets[:, None]
-        # Log-odds are used because a log-probability and its gradient saturate as the model becomes
-        # confident.
-        odds = logits.sum(-1, where=is_target) - jax.nn.logsumexp(logits, -1, where=~is_target)
-        return groups @ odds, groups @ odds
+
+def _scores(
+    model: Host,
+    visual: Float[Array, "N C"],
+    params: Params,
+    adapter: Adapter | None,
+    ids: Int[Array, "1 T"],
+    last: Int[Array, " 1"],
+    targets: Int[Array, " A"],
+    groups: Float[Array, "G A"],
+) -> tuple[Array, Array]:
+    logits = model.answer_logits(params, visual[None], ids, last, targets[None], adapter)[0]
+    is_target = jnp.arange(logits.shape[-1]) == targets[:, None]
+    # Log-odds are used because a log-probability and its gradient saturate as the model becomes
+    # confident.
+    odds = logits.sum(-1, where=is_target) - jax.nn.logsumexp(logits, -1, where=~is_target)
+    return groups @ odds, groups @ odds
