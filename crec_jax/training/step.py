@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
 from crec_jax.config import tunable_values, with_values
+from crec_jax.devices import target
 from crec_jax.models import losses, regularizers
 from crec_jax.models.interface import Family, model_for
 from crec_jax.models.outputs import DEVICE_AXIS, Outputs
@@ -53,7 +54,9 @@ def make_train_step(
         tunable: Scalars, state: TrainState, batch: Any, stage_steps: Array, frozen_inputs: Any
     ) -> tuple[TrainState, Scalars]:
         config = with_values(run_config, tunable)
-        key = jax.random.fold_in(jax.random.key(config.seed, impl="rbg"), state.step)
+        # Accelerators generate "rbg" natively, but on a CPU it is three times slower than Threefry.
+        generator = "threefry2x32" if target().platform == "cpu" else "rbg"
+        key = jax.random.fold_in(jax.random.key(config.seed, impl=generator), state.step)
         key = jax.random.fold_in(key, jax.lax.axis_index(DEVICE_AXIS))
 
         def objective(params: Packed) -> tuple[Array, tuple[Scalars, Packed]]:
