@@ -58,8 +58,12 @@ def run(args: argparse.Namespace) -> None:
     devices.join_cluster(args)
     devices.cache_compiles()
     from crec_jax.evaluation import compare, compare_layouts
+    from crec_jax.models.parts import build_part
     from crec_jax.training.loop import train_and_evaluate
 
+    for config in runs.values():
+        if config.family == "grid":
+            build_part("fusion", config.model)  # This refuses an unknown name.
     is_evaluated = False
     for index, (workdir, config) in enumerate(runs.items()):
         if args.only in (None, index):

@@ -73,6 +73,24 @@ def test_the_install_upgrades_the_plugins_with_jax(monkeypatch, present, has_gpu
     assert pinned - {"jaxlib", "requests"} == plugins
 
 
+@pytest.mark.parametrize(
+    ("folder", "installed", "installs"),
+    [("launch", [], True), (".", [], True), ("launch", ["crec_jax"], False)],
+)
+def test_the_first_cell_installs_the_checkout_that_it_lies_in(
+    monkeypatch, folder, installed, installs
+):
+    found = [types.SimpleNamespace(name=name) for name in installed]
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda: found)
+    monkeypatch.chdir(ROOT / folder)
+    calls = []
+    shell = types.SimpleNamespace(run_line_magic=lambda *call: calls.append(call))
+    names = {"get_ipython": lambda: shell}
+    exec(TransformerManager().transform_cell(filled_in().cells[1].source), names)
+    wanted = [f"crec_jax[demo] @ {ROOT.resolve().as_uri()}"] * installs
+    assert [shlex.split(line.format(**names))[2] for _, line in calls] == wanted
+
+
 def test_the_notebook_runs(tmp_path, monkeypatch):
     notebook = filled_in(UPLOAD=True, OVERRIDES=" ".join(tiny.OVERRIDES))
     assert not any(cell.get("outputs") for cell in notebook.cells)
@@ -91,6 +109,7 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     assert "query='black helmet', found=True" in printed
     assert "mismatch='yellow'" in printed
     assert "val: 20 rows on 5 photos" in printed
+    assert printed.index("counterfactual_head") < printed.index("512 x 500 pixels")
     pages = [output.get("data", {}).get("text/html", "") for output in outputs]
     assert sum('<iframe src="http://127.0.0.1:' in page for page in pages) == 1
     # The boxes, four attention maps, the samples, and the restored model's boxes.

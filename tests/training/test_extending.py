@@ -1,5 +1,6 @@
 """Runs the examples of docs/extending.md, each in the place where that page puts it."""
 
+import importlib
 import inspect
 import json
 import pathlib
@@ -8,19 +9,23 @@ import sys
 import textwrap
 
 import numpy as np
+import pytest
 from PIL import Image
 
+from crec_jax import config as configs
 from crec_jax.config import load_config
-from crec_jax.models import backbones, losses
+from crec_jax.errors import InputError
+from crec_jax.models import backbones, fusions, losses
 from crec_jax.predict.loading import TrainedModel
 from crec_jax.training import box_task, optimizer, step
 from crec_jax.training.loop import train_and_evaluate
 from crec_jax.workdir.checkpoints import Checkpoints
+from crec_jax.workdir.run import Workdir
 from input_pipeline.sources import layouts, read_annotations
 from tests import processes, tiny
 
 PAGE = (pathlib.Path(__file__).parents[2] / "docs/extending.md").read_text()
-CONFIG, BACKBONE, LOSS, TERM, OPTIMIZER, LAYOUT = re.findall(
+CONFIG, FUSION, BACKBONE, LOSS, TERM, OPTIMIZER, LOGGER, LAYOUT = re.findall(
     r"```python\n(.*?)```", PAGE, re.DOTALL
 )
 
@@ -31,9 +36,11 @@ def run_in(module, code, name, monkeypatch):
     monkeypatch.setattr(module, name, scope[name], raising=False)
 
 
-def test_a_new_backbone_loss_and_optimizer_train_and_resume(tmp_path, monkeypatch):
-    (tmp_path / "patches.py").write_text(BACKBONE)
-    monkeypatch.setattr(backbones, "__path__", [*backbones.__path__, str(tmp_path)])
+def test_a_new_fusion_backbone_loss_and_optimizer_train_and_resume(tmp_path, monkeypatch):
+    for package, name, code in (backbones, "patches", BACKBONE), (fusions, "product", FUSION):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}.py").write_text(code)
+        monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path / name)])
     run_in(losses, LOSS, "attention_entropy", monkeypatch)
     end = "    return terms\n"
     source = inspect.getsource(step._loss_terms).replace(end, textwrap.indent(TERM, "    ") + end)
@@ -41,6 +48,7 @@ def test_a_new_backbone_loss_and_optimizer_train_and_resume(tmp_path, monkeypatc
     run_in(optimizer, OPTIMIZER, "OPTIMIZERS", monkeypatch)
     monkeypatch.setattr(box_task, "evaluate", lambda *args, **kwargs: {})
     config = tiny.config("model.backbone=patches", "optimizer.name=lion", "data.holdout=0")
+    config.model.fusion = "product"
 
     train_and_evaluate(config, run := tmp_path / "run")
     rows = processes.metrics(run)
@@ -54,7 +62,40 @@ def test_a_new_backbone_loss_and_optimizer_train_and_resume(tmp_path, monkeypatc
 
     train_and_evaluate(config, again := processes.rewound(run, tmp_path / "again", 6))
     assert processes.metrics(again) == rows
-    del sys.modules[f"{backbones.__name__}.patches"]
+    del sys.modules[f"{backbones.__name__}.patches"], sys.modules[f"{fusions.__name__}.product"]
+
+    (tmp_path / "product/product.py").unlink()
+    importlib.invalidate_caches()
+    with pytest.raises(InputError, match=r"'product'.* needs its file in crec_jax/models/fusions"):
+        TrainedModel.load(run)
+
+
+def test_every_logged_row_reaches_weights_and_biases(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    config = tiny.config()
+    monkeypatch.setattr(configs, "load_config", lambda name: config)
+    exec(LOGGER + "    summary = dict(run.summary)\nwandb.teardown()", scope := {})
+    last = json.loads((tmp_path / "runs/logged/metrics.jsonl").read_text().splitlines()[-1])
+    assert scope["summary"]["_step"] == last["step"] == 8
+    assert [scope["summary"][x] for x in ("loss", "holdout_acc_cf")] == [
+        last[x] for x in ("loss", "holdout_acc_cf")
+    ]
+    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+
+
+def test_an_earlier_run_reads_a_new_key_as_switched_off(tiny_workdir, monkeypatch):
+    def with_new_keys(*arguments, load=configs.load_packaged):
+        config = load(*arguments).unlock()
+        config.loss.update(entropy_weight=0.1, is_focal=True)
+        return config.lock()
+
+    monkeypatch.setattr(configs, "load_packaged", with_new_keys)
+    assert configs.with_defaults(tiny.config()).loss.entropy_weight == 0.1
+    loss = Workdir(tiny_workdir).read_run().config.loss
+    assert (loss.entropy_weight, loss.is_focal, loss.temperature) == (0, False, 0.2)
 
 
 def test_a_config_file_changes_only_its_own_keys(tmp_path):
