@@ -3,13 +3,9 @@
 import argparse
 import contextlib
 import contextvars
-import ctypes
-import gc
-import importlib.util
 import logging
 import os
 import pathlib
-import platform
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,8 +19,6 @@ from jax.experimental import multihost_utils
 from input_pipeline.errors import InputError
 
 _CPU_INFO = pathlib.Path("/proc/cpuinfo")
-# For `mallopt`: one arena (M_ARENA_MAX), no mapped blocks (M_MMAP_MAX), and no M_TRIM_THRESHOLD.
-_MALLOC_OPTIONS = ((-8, 1), (-4, 0), (-1, -1))
 _LEAST_CACHED_SECONDS = 0.3  # Programs that compile faster than this are not kept on disk.
 
 
@@ -153,26 +147,6 @@ def assuming(device: Target) -> Iterator[None]:
         yield
     finally:
         _assumed.reset(token)
-
-
-def keep_freed_memory() -> None:
-    """Makes glibc reuse the memory that a CPU program frees. Call it before JAX first computes.
-
-    XLA allocates a program's scratch space at every call. By default glibc maps such large blocks
-    anew each time, and the page faults then take up to 40% of the call. Nothing changes if JAX has
-    an accelerator's plugin, or if the user has set MALLOC_ARENA_MAX.
-    """
-    has_plugin = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if platform.libc_ver()[0] == "glibc" and not (has_plugin or "MALLOC_ARENA_MAX" in os.environ):
-        for option, value in _MALLOC_OPTIONS:
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-def release_memory() -> None:
-    """Returns freed memory to the system. glibc keeps the gigabytes that compiling a step used."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def has_bfloat16() -> bool:

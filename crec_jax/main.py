@@ -13,7 +13,7 @@ import traceback
 import types
 from collections.abc import Callable, Sequence
 
-from crec_jax import __version__
+from crec_jax import __version__, memory
 from crec_jax.errors import InputError, Preempted
 from input_pipeline.transient import TransientError, transient_errors
 
@@ -119,6 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(name: str, words: list[str]) -> None:
     if name not in COMMANDS:
         raise InputError(f"Unknown command {name!r}; choose from {', '.join(COMMANDS)}.")
+    memory.keep_freed_memory()  # The command's imports start threads.
     from crec_jax.commands.overwrite import protect_outputs
 
     command = importlib.import_module(f"crec_jax.commands.{name}")

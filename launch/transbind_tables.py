@@ -21,7 +21,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from etils import epath
 
-from crec_jax import devices
+from crec_jax import devices, memory
 from crec_jax.config import load_config
 from crec_jax.diagnostics import edited
 from crec_jax.diagnostics.diagnose import evaluate_model
@@ -151,7 +151,7 @@ def main() -> None:
     add("--seeds", type=int, default=3, help="default: %(default)s")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to every arm's config")
     args = parser.parse_args()
-    devices.keep_freed_memory()
+    memory.keep_freed_memory()
     devices.cache_compiles()
 
     given = [pair for file in args.train for pair in read_suite(file, args.train_images)]

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from crec_jax.benchmark import samples
 from crec_jax.benchmark.counting import count_flops
 from crec_jax.benchmark.feeding import Feed
-from crec_jax.devices import keep_freed_memory
+from crec_jax.memory import keep_freed_memory
 from crec_jax.models.backbones.owlvit import OwlVit
 from crec_jax.models.build import CRecFamily
 from crec_jax.models.parts import build_part

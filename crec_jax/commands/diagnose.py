@@ -101,7 +101,6 @@ def run(args: argparse.Namespace) -> None:
     from crec_jax.commands.model_under_test import load_model_under_test
     from crec_jax.diagnostics.diagnose import evaluate_model
 
-    devices.keep_freed_memory()
     devices.cache_compiles()
     under_test, trained_on = load_model_under_test(
         args.model, args.backend, args.dtype, settings.max_new_tokens, args.image_side

@@ -13,7 +13,7 @@ from etils import epath
 from jaxtyping import Array, Bool, Float
 from ml_collections import ConfigDict
 
-from crec_jax import devices
+from crec_jax import memory
 from crec_jax.models.outputs import Outputs
 from crec_jax.parsing.spelling import singular
 from crec_jax.photos import chunk_map, class_names, distractors, texts, version_0_1
@@ -210,7 +210,7 @@ class PhotosFamily:
         """Frees the memory of the pretrained models. Each loads again if it is needed."""
         self.features.unload()
         vars(self).pop("inspector", None)
-        devices.release_memory()
+        memory.release_memory()
 
     def prepare(
         self, photos: Sequence[Photo], queries: Sequence[Words], store: bool = True

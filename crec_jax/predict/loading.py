@@ -7,7 +7,7 @@ from typing import Any, Self
 from ml_collections import ConfigDict
 from safetensors import SafetensorError
 
-from crec_jax import devices
+from crec_jax import memory
 from crec_jax.models.build import CRecFamily
 from crec_jax.models.interface import Family
 from crec_jax.photos.model import PhotosFamily
@@ -73,7 +73,7 @@ class TrainedModel:
         Returns:
             The model, ready to answer queries.
         """
-        devices.keep_freed_memory()
+        memory.keep_freed_memory()
         family = family or read_family(workdir, config)
         step, weights, metadata = best or workdir.read_best()
         calibration = Calibration(**metadata.get("calibration", {}))

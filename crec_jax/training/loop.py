@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
-from crec_jax import devices
+from crec_jax import memory
 from crec_jax.config import with_defaults
 from crec_jax.errors import Preempted
 from crec_jax.evaluation.run import Results
@@ -59,7 +59,7 @@ def train_and_evaluate(
             loss became non-finite. The checkpoints are kept.
         Preempted: A signal stopped the run, after it had saved. The same call resumes it.
     """
-    devices.keep_freed_memory()
+    memory.keep_freed_memory()
     directory = Workdir(workdir)
     progress = directory.progress()
     plan = plan_run(with_defaults(config), directory)
@@ -119,7 +119,7 @@ def run_steps(
         for step, batch in enumerate(_profiled(log.watch(stream), config, directory), start + 1):
             state, scalars = train_step(state, batch, stage_steps, task.frozen_inputs)
             if step == start + 1:
-                devices.release_memory()
+                memory.release_memory()
             saver.check()
             is_stopping = must_stop(step) and step < total
             is_validated = step % config.train.checkpoint_every == 0 or step in (boundary, total)
