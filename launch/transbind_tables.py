@@ -39,7 +39,10 @@ RECIPE = (
     "lvlm.model=Salesforce/blip-vqa-base",
     "lvlm.layer=10",
     "lvlm.image_side=224",
-    "train.epochs=0,1",
+    "train.epochs=0,1.5",
+    # Under the preset's Adam, the plain adapter learns too little in so few steps.
+    "optimizer.name=muon",
+    "optimizer.learning_rate=1e-2",
 )
 BASE, PLAIN = "Base", "Plain adapter"
 ARMS = {
@@ -147,7 +150,7 @@ def main() -> None:
     add("--output", type=pathlib.Path, required=True, metavar="DIR", help="keeps every run")
     add("--train_pairs", type=int, default=400, help="of each factor (default: %(default)s)")
     add("--test_pairs", type=int, default=150, help="of each factor (default: %(default)s)")
-    add("--afc_pairs", type=int, default=12, help="for each seed (default: %(default)s)")
+    add("--afc_pairs", type=int, default=6, help="for each seed (default: %(default)s)")
     add("--seeds", type=int, default=3, help="default: %(default)s")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to every arm's config")
     args = parser.parse_args()

@@ -9,7 +9,9 @@ import tomllib
 
 import pytest
 
+from crec_jax.main import COMMANDS
 from crec_jax.result import Check, Result
+from launch import write_reference
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,8 +50,22 @@ def test_named_source_files_exist(page):
 
 
 def public_names():
-    rows = re.findall(r"(?m)^\| `([\w.]+)` \| (.+) \|$", API.read_text())
-    return {f"{module}:{name}" for module, cell in rows for name in re.findall("`(.+?)`", cell)}
+    by_module = write_reference.public_names()
+    return {f"{module}:{name}" for module, names in by_module.items() for name in names}
+
+
+def test_the_reference_is_that_of_todays_source():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert "def restore(workdir: PathLike | None = None) -> Restored:" in page
+    assert page == write_reference.page(), (
+        "Run python -m launch.write_reference > docs/reference.md"
+    )
+
+
+def test_the_readme_lists_every_page_and_each_command_has_its_needs():
+    readme, needs = PAGES[0].read_text(), (ROOT / "docs/needs.md").read_text()
+    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme]
+    assert not [name for name in COMMANDS if f"`{name}" not in needs]
 
 
 def test_the_public_names_import():

@@ -24,16 +24,15 @@ from input_pipeline.boxes import inside, iou
 # If no object fits the positive phrase with this probability, the operators are not worked out.
 _CLEARLY_ABSENT = 0.05
 
-# The verifier checks a condition on at most this many instances, of at least this probability.
-# The others can't be checked, and so are dropped.
-MAX_VERIFIED = 48
+# The verifier checks a condition on each instance of at least this probability.
 _LEAST_VERIFIED = 0.15
 # The one object without a hat is often half hidden, so a negation takes this power of the
 # detector's probabilities, which favours the faint ones.
 _FAINT_OBJECT_POWER = 0.5
 
-# The reader, which is ten times as slow as the verifier, reads at most this many instances.
-MAX_READ = 4
+# The reader is ten times as slow as the verifier. It reads this many of the likeliest instances,
+# and any others of at least this probability.
+_ALWAYS_READ, _LEAST_READ = 4, 0.5
 # The probability that a text is there, for none and for all of it having been read.
 _UNREAD, _READ = 0.03, 0.97
 # Reading the very text on a box also shows that the box is an object, and that it is the one that
@@ -127,7 +126,7 @@ class Composer:
             holds, children = anchor.probability * related, (anchor.check,)
             blame = blame if anchor.probability >= 0.5 else dict(anchor.blame)
         elif condition.kind == "text":
-            found = found.first(MAX_READ)
+            found = _likeliest(found, _LEAST_READ, _ALWAYS_READ)
             holds = self._written_probabilities(found, condition)
             found = Instances(found.boxes, np.maximum(found.probabilities, _READ_INSTANCE))
         elif condition.kind == "purpose":
@@ -188,6 +187,5 @@ def _is_visible(condition: Condition) -> bool:
     return is_positive and condition.kind in ("attribute", "relation")
 
 
-def _likeliest(found: Instances) -> Instances:
-    count = int((found.probabilities >= _LEAST_VERIFIED).sum())
-    return found.first(min(max(count, 1), MAX_VERIFIED))
+def _likeliest(found: Instances, least: float = _LEAST_VERIFIED, fewest: int = 1) -> Instances:
+    return found.first(max(int((found.probabilities >= least).sum()), fewest))

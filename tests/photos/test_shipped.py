@@ -52,6 +52,17 @@ def test_finds_the_one_object_and_not_an_absent_one(predictor, photo, query, box
     assert false.mismatch == absent
 
 
+def test_skip_verifier_answers_a_plain_phrase_without_it(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(TrainedModel, "read", lambda *_: model)
+    monkeypatch.setattr("crec_jax.photos.verifier.Verifier.yes_logits", lambda *_: 1 / 0)
+    Image.fromarray(skimage.data.chelsea()[::-1]).save(photo := tmp_path / "cat.png")
+    flags = ["predict", f"--image={photo}", "--query=a cat"]
+    assert main.main([*flags, "--skip_verifier"]) == 0
+    assert json.loads(capsys.readouterr().out)["found"]
+    with pytest.raises(ZeroDivisionError):
+        main.main(flags)
+
+
 def test_tells_left_from_right(predictor):
     cat, cup = skimage.data.chelsea()[:, 60:360], skimage.data.coffee()[:300, 140:440]
     left, right = predictor.predict(np.hstack([cat, cup]), ["cat on the left", "cat on the right"])

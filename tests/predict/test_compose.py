@@ -157,6 +157,20 @@ def test_a_false_query_names_the_node_that_fails(query, word):
     assert (result.status, result.mismatch, result.boxes) == ("not_found", word, [])
 
 
+def test_every_likely_object_of_a_crowd_is_verified_and_read(monkeypatch):
+    crowd = {
+        f"{x:02d}": Thing(
+            (30 * x, 0, 30 * x + 20, 60), f"girl {'red' if x % 10 else 'blue'}", str(x)
+        )
+        for x in range(70)
+    }
+    monkeypatch.setitem(globals(), "SCENE", crowd)
+    monkeypatch.setitem(globals(), "BOXES", np.float32([x.box for x in crowd.values()]))
+    blue = predicted("all the blue girls").result(VERIFIED)
+    assert names(blue) == ["00", "10", "20", "30", "40", "50", "60"]
+    assert names(predicted("the girl with number 69").result(VERIFIED)) == ["69"]
+
+
 def test_the_tree_holds_each_nodes_probability():
     tree = predicted("a dog that is not brown").match(VERIFIED).check
     dog, negation = tree.children

@@ -42,7 +42,7 @@ def test_a_step_against_the_gradient_lowers_the_loss_as_it_predicts(page):
     moved = optax.tree.add_scale(page["variables"]["params"], -1e-3 / norm, gradients)
     change = jax.jit(page["loss_fn"])(moved) - page["loss"]
     assert change < 0
-    assert change == pytest.approx(-1e-3 * norm, rel=0.1)
+    assert float(change) == pytest.approx(-1e-3 * float(norm), rel=0.1)
 
 
 def test_the_export_gives_the_same_boxes(page):

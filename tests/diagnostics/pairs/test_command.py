@@ -109,6 +109,22 @@ def test_crefcoco_pairs_of_one_split(make, write, instances):
     }
 
 
+def test_a_table_pairs_a_true_row_with_a_false_edit_that_follows_it(make, write, instances):
+    box = [5, 9, 35, 49]
+    rows = [
+        *[("1.png", "the red bus", box), ("1.png", "the green bus", None)],
+        *[("1.png", "the left bus", box), ("2.png", "the right bus", None)],  # Another photo.
+        *[("2.png", "the blue bus", box), ("2.png", "a small cow lying in wet grass", None)],
+    ]
+    table = [{"image": image, "query": query, "box_xyxy": box} for image, query, box in rows]
+    (pair,) = make("--annotations", write("table.jsonl", table), "--split=train")
+    assert pair.factor == "attribute"
+    assert {(x.phrase, x.answer) for x in pair.sides} == {
+        ("the red bus", "yes"),
+        ("the green bus", "no"),
+    }
+
+
 def test_valse_and_sugarcrepe(make, write, instances):
     def valse(kind, caption, foil, votes):
         fields = {"caption": caption, "foil": foil, "mturk": {"caption": votes}}
