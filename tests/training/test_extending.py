@@ -24,10 +24,14 @@ from crec_jax.workdir.run import Workdir
 from input_pipeline.sources import layouts, read_annotations
 from tests import processes, tiny
 
-PAGE = (pathlib.Path(__file__).parents[2] / "docs/extending.md").read_text()
-CONFIG, FUSION, BACKBONE, LOSS, TERM, OPTIMIZER, LOGGER, LAYOUT = re.findall(
-    r"```python\n(.*?)```", PAGE, re.DOTALL
-)
+
+def examples(page):
+    text = (pathlib.Path(__file__).parents[2] / "docs" / page).read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+CONFIG, BACKBONE, LOSS, TERM, OPTIMIZER, LOGGER, LAYOUT = examples("extending.md")
+_, FUSION = examples("tutorial_variant.md")
 
 
 def run_in(module, code, name, monkeypatch):
