@@ -1,5 +1,7 @@
 """Every default, and the presets: `--config=configs/crec.py[:PRESET]`."""
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 # A folder, or a hub name with an optional revision.
@@ -28,9 +30,9 @@ def get_config(preset: str = "") -> ConfigDict:
     return config.lock()
 
 
-def get_sweep(name: str) -> list[dict[str, object]]:
+def get_sweep(name: str) -> list[dict[str, Any]]:
     """Returns each run's changed keys for `sweep --sweep=NAME`. The paper's setting is first."""
-    sweeps: dict[str, list[dict[str, object]]] = {
+    sweeps: dict[str, list[dict[str, Any]]] = {
         "table7": [
             {},
             {"model.fusion": "text_only"},
@@ -43,8 +45,8 @@ def get_sweep(name: str) -> list[dict[str, object]]:
         "table9": [{"loss.temperature": x} for x in (0.2, 0.05, 0.1, 0.5)],
         "figure5": [
             {},
-            *({"model.alpha_counterfactual": x} for x in (0.0, 0.5, 0.75, 1.0)),
-            *({"model.alpha_box": x} for x in (0.0, 0.25, 0.5, 0.75)),
+            *[{"model.alpha_counterfactual": x} for x in (0.0, 0.5, 0.75, 1.0)],
+            *[{"model.alpha_box": x} for x in (0.0, 0.25, 0.5, 0.75)],
         ],
     }
     if name not in sweeps:

@@ -1,7 +1,6 @@
 """The flags that name a trained model."""
 
 import argparse
-import dataclasses
 import logging
 from typing import TYPE_CHECKING
 
@@ -67,8 +66,4 @@ def load(args: argparse.Namespace, workdir: "Workdir | None" = None) -> "Trained
         if value != before[key] and not key.startswith(_MAY_CHANGE):
             raise InputError(f"config.{key} is fixed by the workdir; only {_LISTED} can change.")
     model = TrainedModel.read(workdir, config)
-    if args.skip_verifier:
-        return dataclasses.replace(
-            model, calibration=model.calibration._replace(verifier_scale=0.0)
-        )
-    return model
+    return model.without_verifier() if args.skip_verifier else model

@@ -80,6 +80,10 @@ class TrainedModel:
         run = run or workdir.read_run()
         return cls(config, family, weights, calibration, step, run.can_reject(step), run.code)
 
+    def without_verifier(self) -> Self:
+        """Returns the same model, but one that asks its verifier only for an operator's sake."""
+        return dataclasses.replace(self, calibration=self.calibration._replace(verifier_scale=0.0))
+
 
 def read_family(workdir: Workdir, config: ConfigDict) -> Family:
     """Builds a workdir's network and its preprocessing, with the stored vocabulary.

@@ -79,10 +79,11 @@ class Answerer(nn.Module):
         def same_text(first: Packed, second: Packed) -> Any:
             return (first.texts[:, None] == second.texts)[None]
 
-        x = self.embed_questions(questions.embedded[None])
+        x = self.embed_questions(jnp.asarray(questions.embedded)[None])
         x = self.encode(x, same_text(questions, questions), image)
         memories = self.remember_questions(x, same_text(answers, questions))
-        return self.decode(answers.embedded[None], same_text(answers, answers), memories)[0]
+        embedded = jnp.asarray(answers.embedded)[None]
+        return self.decode(embedded, same_text(answers, answers), memories)[0]
 
     def remember_image(self, visual: Float[Array, "B N C"]) -> list[Memory]:
         """Projects the visual tokens to the keys and values of each block of the encoder."""

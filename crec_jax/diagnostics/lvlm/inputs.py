@@ -119,7 +119,8 @@ class PairBatches:
         groups: dict[Photo, list[Turn]] = {}
         for turn in every:
             groups.setdefault(turn.photo, []).append(turn)
-        lower, keys = lvlm.lower(layer), {}
+        lower = lvlm.lower(layer)
+        keys: dict[Turn, tuple[str, str]] = {}
         for photo, asked in tqdm.tqdm(groups.items(), "encode", unit="image", mininterval=1):
             visual = lvlm.visual_tokens(photo.load())
             found = self._states.fill(lower, visual, [turn.inputs for turn in asked])

@@ -74,7 +74,7 @@ class FlaxLvlm:
         # An answer of factor words alone has no second score, and so needs one backward pass.
         count = 2 if groups[1].any() else 1
         groups = np.pad(groups[:count], [(0, 0), (0, len(targets) - len(answer_ids))])
-        inputs = (self._adapter, ids, np.int32([len(question_ids) - 1]), targets, groups)
+        inputs = (self._adapter, ids, np.array([len(question_ids) - 1], np.int32), targets, groups)
 
         def evaluate(
             values: list[np.ndarray], use_float32: bool = False

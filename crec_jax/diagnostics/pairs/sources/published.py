@@ -69,7 +69,8 @@ def from_records(records: Iterable[Record], drops: Drops) -> Iterator[Pair]:
     Yields:
         Each true query against its first counterfactual, if the edit is of one of the four factors.
     """
-    for record, following in itertools.pairwise([*records, None]):
+    rows = list(records)
+    for record, following in zip(rows, [*rows[1:], None], strict=False):
         if record.box is None:
             continue
         if not (counterfactual := _counterfactual(record, following)):
