@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     is_evaluated = False
     for index, (workdir, config) in enumerate(runs.items()):
         if args.only in (None, index):
-            logger.info("Run %d of 0 to %d: %s", index, len(runs) - 1, workdir)
+            logger.info("Run %d of %d (--only=%d): %s", index + 1, len(runs), index, workdir)
             with protect_outputs("train", argparse.Namespace(workdir=workdir)):
                 is_evaluated = bool(train_and_evaluate(config, workdir))
     if is_evaluated and args.only is None and jax.process_index() == 0:
