@@ -15,6 +15,7 @@ import contextlib
 import dataclasses
 import json
 import pathlib
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -33,8 +34,8 @@ from crec_jax.diagnostics.wrappers.flax_lvlm import FlaxLvlm
 from crec_jax.diagnostics.wrappers.under_test import TextModelUnderTest
 from crec_jax.reporting.bootstrap import Bootstrap
 from crec_jax.reporting.table import Table
-from crec_jax.training.loop import train_and_evaluate
 
+PRESET = "configs/crec.py:lvlm"
 RECIPE = (
     "lvlm.model=Salesforce/blip-vqa-base",
     "lvlm.layer=10",
@@ -68,6 +69,12 @@ def balanced_on_few_photos(pairs: Sequence[Pair], per_factor: int) -> list[Pair]
         by_photo[edited.unedited(pair.photo)].append(pair)
     ordered = [x for some in sorted(by_photo.values(), key=len, reverse=True) for x in some]
     return [x for f in FACTORS for x in [p for p in ordered if p.factor == f][:per_factor]]
+
+
+def train_adapter(overrides: Sequence[str], workdir: pathlib.Path) -> None:
+    """Trains in another process. In this one, JAX's caches would keep each run's copy of BLIP."""
+    flags = [f"--config={PRESET}", f"--workdir={workdir}", *(f"--config.{x}" for x in overrides)]
+    subprocess.run([sys.executable, "-m", "crec_jax.main", *flags], stdout=sys.stderr, check=True)
 
 
 def measure(
@@ -176,7 +183,7 @@ def main() -> None:
     file.write_text(flags)
     write_suite(suite := output / "train.jsonl", train)
     recipe = [*RECIPE, f"data.annotations={suite}", f"data.images={args.train_images}", *args.set]
-    base = FlaxLvlm(adapter.load_base(load_config("configs/crec.py:lvlm", recipe)))
+    base = FlaxLvlm(adapter.load_base(load_config(PRESET, recipe)))
 
     def folder(arm: str, *rest: object) -> pathlib.Path:
         return output / "_".join([*arm.lower().replace("+", "").split(), *map(str, rest)])
@@ -188,13 +195,13 @@ def main() -> None:
         for arm in (BASE, *ARMS):
             model, workdir = base, folder(arm, seed)
             if arm != BASE:
-                config = load_config("configs/crec.py:lvlm", [*recipe, *ARMS[arm], f"seed={seed}"])
                 if not (folder(arm, seed, "test") / "results.json").exists():
-                    train_and_evaluate(config, workdir)
+                    train_adapter([*recipe, *ARMS[arm], f"seed={seed}"], workdir)
                 model = base.with_adapter(adapter.load_adapter(workdir)[1])
             measure(model, test, folder(arm, seed, "test"), settings)
             if seed == 0 and arm in (BASE, PLAIN):
                 measure(model, test, folder(arm, "blind"), blind)
+            memory.release_memory()
 
     scores = {
         arm: read_scores([folder(arm, seed, "test") for seed in range(args.seeds)], test)

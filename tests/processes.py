@@ -191,11 +191,11 @@ class _Journal:
     def install(self):
         record, view = RunLog.record, PixelFeaturizer.view
 
-        def noted_record(log, step, values):
+        def noted_record(log, step, *rest):
             self.note(f"step {step}")
             if self._fault and self._matches >= self._fault.nth and jax.process_count() > 1:
                 time.sleep(2)  # Or the tiny run would be over before the hosts had agreed to stop.
-            record(log, step, values)
+            record(log, step, *rest)
 
         def noted_view(featurizer, photo, rng, *rest, **options):
             self.note(f"{'train' if rng else 'evaluate'} {photo.key}")

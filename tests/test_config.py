@@ -21,11 +21,11 @@ def test_a_preset_survives_json(preset):
     assert flat_config(stored_config(json.loads(config.to_json()))) == flat_config(config)
 
 
-def test_a_key_that_an_old_workdir_lacks_takes_its_default():
+def test_a_key_that_an_old_workdir_lacks_is_switched_off():
     values = load_config(overrides=["seed=3"]).to_dict()
-    del values["binding"]
+    del values["loss"]["word_weight"]
     config = stored_config(values)
-    assert (config.seed, config.binding.kind) == (3, "none")
+    assert (config.seed, config.loss.word_weight) == (3, 0.0)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_overrides_take_the_keys_type(override, value):
         ("train.num_steps=-1", "at least 0"),
         ("train.batch_size=0", "above 0"),
         ("optimizer.learning_rate=nan", "finite"),
-        ("model.fusion=serial", "choose from parallel"),
+        ("model.attention=serial", "choose from"),
         ("family=photos", "configs/crec.py:photos"),
         ("train.epochs=3", "one for each stage"),
     ],

@@ -168,8 +168,8 @@ def test_a_run_that_came_and_went_during_the_planning_is_noticed(halfway, copy, 
 def test_steps_go_on_during_a_save_whose_failure_stops_the_run(halfway, monkeypatch, failing):
     record, save, went_on = RunLog.record, Checkpoints.save, threading.Event()
 
-    def noted(log, step, values):
-        record(log, step, values)
+    def noted(log, step, *rest):
+        record(log, step, *rest)
         if step == 7:
             went_on.set()
 
