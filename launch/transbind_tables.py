@@ -74,7 +74,7 @@ def balanced_on_few_photos(pairs: Sequence[Pair], per_factor: int) -> list[Pair]
 def train_adapter(overrides: Sequence[str], workdir: pathlib.Path) -> None:
     """Trains in another process. In this one, JAX's caches would keep each run's copy of BLIP."""
     flags = [f"--config={PRESET}", f"--workdir={workdir}", *(f"--config.{x}" for x in overrides)]
-    subprocess.run([sys.executable, "-m", "crec_jax.main", *flags], stdout=sys.stderr, check=True)
+    subprocess.run([sys.executable, "-m", "crec_jax.main", *flags], check=True)
 
 
 def measure(

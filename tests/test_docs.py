@@ -17,7 +17,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 API = ROOT / "docs/api.md"
 SOURCE = r"(?<![\w/.~-])(?:crec_jax|input_pipeline|configs|launch|tests|\.ci)/[\w/.-]*\w"
-MADE_BY_A_RUN = (".log",)
+MADE_BY_A_RUN = (".log", "/product.py")  # The reader of a tutorial writes the second.
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
