@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests import tiny
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -55,6 +57,7 @@ def test_the_tutorial_on_a_variant(tmp_path):
     assert settings == [("parallel", 0), ("parallel", 1), ("product", 0), ("product", 1)]
 
 
+@pytest.mark.slow
 def test_the_tutorial_on_photos(tmp_path):
     shorter = "--config.train.num_steps=4 --config.train.batch_size=8"
     follow(

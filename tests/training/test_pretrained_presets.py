@@ -121,6 +121,7 @@ def test_a_cached_run_answers_a_new_photo_without_holding_the_tower(configure, t
     assert [len(layer.regions) for layer in probe.layers] == [16, 4]
 
 
+@pytest.mark.slow
 def test_fine_tuning_moves_the_published_tower_at_its_own_rate(configure, tmp_path):
     config = configure("pretrained_tuned", "scenes.val=0")
     train_and_evaluate(config, tmp_path / "run")

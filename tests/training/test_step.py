@@ -77,6 +77,7 @@ def test_a_step_in_bfloat16_with_dropout_and_a_frozen_trunk(compiles):
     assert scalars["loss"] == pytest.approx(scalars["loss_box"] + 2 * sum(parts), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_word_head_learns_without_changing_the_step_of_any_other_weight():
     step, first, batch, _ = set_up("model.word_head=True", "loss.word_weight=0")
     weights = first.averaged_weights()
