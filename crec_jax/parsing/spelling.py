@@ -1,8 +1,9 @@
 """Singulars and corrections of typos, both decided with an English dictionary."""
 
 import functools
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from crec_jax.parsing.word_classes import PLURAL_ONLY, SAME_IN_PLURAL, is_person
@@ -38,6 +39,8 @@ _ENDINGS = (
 
 # A shorter word is one edit away from too many others.
 _SHORTEST_TYPO = 4
+# A missing space is looked for only between words of this length. Too many typos begin with "a".
+_SHORTEST_HALF = 3
 # A correction is clear if it is this many times as common as every other.
 _CLEAR_LEAD = 10
 
@@ -96,7 +99,19 @@ def corrected(word: str, is_known: Callable[[str], bool]) -> str | None:
         near = [other for other in near if not (other.endswith("s") and other[:-1] in near)]
     # A word that people use for objects in photos is likelier than a commoner word that they don't.
     near = [other for other in near if lexicon.lookup(other)] or near
-    near.sort(key=dictionary.__getitem__, reverse=True)
-    if len(near) > 1 and dictionary[near[0]] < _CLEAR_LEAD * dictionary[near[1]]:
+    if not near:
         return None
-    return near[0] if near else None
+    best, *others = sorted(near, key=dictionary.__getitem__, reverse=True)
+    rivals = [dictionary[other] for other in others]
+    if not lexicon.lookup(best):
+        rivals += _counts_as_two_words(word)
+    return best if dictionary[best] >= _CLEAR_LEAD * max(rivals, default=0) else None
+
+
+def _counts_as_two_words(word: str) -> Iterator[float]:
+    """Estimates how common each reading with a space is, such as "right side" for "rightside"."""
+    dictionary = english_dictionary()
+    for cut in range(_SHORTEST_HALF, len(word) - _SHORTEST_HALF + 1):
+        first, second = word[:cut], word[cut:]
+        by_chance = dictionary[first] * dictionary[second] / dictionary.word_frequency.total_words
+        yield math.inf if lexicon.lookup(first) and lexicon.lookup(second) else by_chance

@@ -44,6 +44,11 @@ def test_english_short_and_unrecognisable_words_are_left_alone(word):
     assert corrected(word, is_english) is None
 
 
+@pytest.mark.parametrize("word", ["rightside", "redshirt", "theman", "greenblack", "carhead"])
+def test_a_missing_space_is_not_mended_into_another_word(word):
+    assert corrected(word, is_english) is None
+
+
 def test_a_typo_becomes_only_a_word_that_the_model_knows():
     assert corrected("umbrela", {"dog"}.__contains__) is None
 
