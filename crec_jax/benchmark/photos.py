@@ -177,5 +177,6 @@ def _transformers(checkpoint: HubModel, verifier: HubModel, pixels: np.ndarray) 
 def _photo(seed: int) -> Image.Image:
     """The example photo, trimmed at random, at COCO's usual size."""
     photo, trimmed = load_image(EXAMPLE), np.random.default_rng(seed).integers(0, _MOST_TRIMMED, 4)
-    box = (*trimmed[:2], *(photo.size - trimmed[2:]))
+    left, top, right, bottom = trimmed.tolist()  # Pillow refuses most of NumPy's number types.
+    box = (left, top, photo.width - right, photo.height - bottom)
     return photo.crop(box).resize((640, 480), Image.Resampling.BILINEAR)

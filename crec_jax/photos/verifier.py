@@ -88,7 +88,7 @@ def crop_around(image: Image.Image, box: ArrayLike, is_tight: bool = False) -> I
     step = 2 ** np.floor(np.log2(np.maximum(sides / _GRID_STEPS, 1)))
     low, high = (np.round((low + high + sign * sides) / 2 / step) * step for sign in (-1, 1))
     low = low.clip(0, np.subtract(image.size, 1))
-    return image.crop((*low, *high.clip(low + 1, image.size)))
+    return image.crop((*low.tolist(), *high.clip(low + 1, image.size).tolist()))
 
 
 def question_about(description: Description) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from crec_jax import devices
-from crec_jax.benchmark import feeding, run, timing, towers
+from crec_jax.benchmark import feeding, photos, run, timing, towers
 from crec_jax.benchmark.counting import count_collectives, count_flops
 from crec_jax.benchmark.timing import Spread, Stopwatch, Timing
 from crec_jax.benchmark.workloads import Work, random_family
@@ -20,6 +20,12 @@ from crec_jax.main import main
 from crec_jax.pretrained import owlvit, siglip
 from crec_jax.pretrained.hub import HubModel
 from tests import tiny
+
+
+def test_each_round_asks_about_another_photo_of_one_size():
+    first, second = photos._photo(0), photos._photo(1)
+    assert first.size == second.size == (640, 480)
+    assert first != second
 
 
 def test_flops_are_counted_through_loops_and_gradients():
