@@ -174,8 +174,13 @@ def iou(first: ArrayLike, second: ArrayLike) -> Float[np.ndarray, "..."]:
 
 
 def _areas(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
-    shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0)
-    return [sides.prod(-1) for sides in (shared, a[..., 2:] - a[..., :2], b[..., 2:] - b[..., :2])]
+    """Returns the areas of the intersection and of each box."""
+    # Each axis is taken alone, since NumPy is several times slower along a last axis of two.
+    width, height = (
+        np.maximum(np.minimum(a[..., i + 2], b[..., i + 2]) - np.maximum(a[..., i], b[..., i]), 0)
+        for i in (0, 1)
+    )
+    return [width * height, *((x[..., 2] - x[..., 0]) * (x[..., 3] - x[..., 1]) for x in (a, b))]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 From a checkout, with the extra "demo":
 
     python -m launch.time_features --annotations refcoco.json --instances instances.json \\
-        --images train2014 --crowd crowd.jpg --output runs/times
+        --images train2014 --crowd crowd.jpg --tuning labels.csv --output runs/times
 
 Each command runs in a new process, and so includes its imports and the loading of its models. The
 times for Python and HTTP are those of a model that is already loaded, on a photo that is new to it.
@@ -136,6 +136,9 @@ def commands(args: argparse.Namespace, photos: Sequence[pathlib.Path]) -> Iterat
         ],
     ):
         yield [f"`{name}`", *command(name, *words, CREC_CACHE=str(out / "cache")).cells()]
+    flags = ["--config=configs/crec.py:photos", "--config.init_from=shipped"]
+    flags += [f"--annotations={args.tuning}", f"--workdir={out}/tuned"]
+    yield ["Fine-tuning", *command(*flags, CREC_CACHE=str(out / "cache")).cells()]
 
 
 def main() -> None:
@@ -148,6 +151,7 @@ def main() -> None:
     add("--instances", required=True, metavar="FILE", help="COCO's objects on the same photos")
     add("--images", type=path, required=True, metavar="DIR", help="the folder of those photos")
     add("--crowd", type=path, required=True, metavar="FILE", help="a photo of many people")
+    add("--tuning", required=True, metavar="FILE", help="a table of boxes to fine-tune on")
     add("--photos", type=int, default=1000, help="in the large folder (default: %(default)s)")
     add("--output", type=path, required=True, metavar="DIR", help="a new folder for the outputs")
     add("--only", choices=("answering", "commands"), help="default: both tables")

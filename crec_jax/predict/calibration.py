@@ -103,6 +103,10 @@ class Calibration(NamedTuple):
         scale, doubt, shift = _fit(inputs, is_right, 1 / len(is_right), [_LEAST_SLOPE, None])
         return self._replace(box_scale=scale, box_doubt=doubt, box_shift=shift)
 
+    def without_verifier(self) -> Self:
+        """Returns the calibration under which the network alone decides a plain phrase."""
+        return self._replace(verifier_scale=0.0)
+
     def match_probability(self, logit: float, yes_logit: float | None = None) -> float:
         """Gives the probability that something in the photo fits a phrase.
 

@@ -60,7 +60,7 @@ def match_every_instance(tree: Tree, evidence: Evidence, calibration: Calibratio
         scored = functools.reduce(Instances.followed_by, map(_scored, members))
         boxes, scores = scored.first(0).with_others(scored)
         return _with_scores(match, Instances(boxes, np.minimum(scores, match.probability)))
-    unverified = calibration._replace(verifier_scale=0.0)
+    unverified = calibration.without_verifier()
     if names_a_class(tree) and (tuned := evidence.class_instances(tree)):
         match = evidence.match_one(tree, unverified)
         return _with_scores(match._replace(blame=matches.blaming(tree.noun[-1:])), tuned)

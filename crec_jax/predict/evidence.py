@@ -1,7 +1,6 @@
 """The evidence about one query on one photo: the trained network's outputs and the verifier's."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -14,6 +13,7 @@ from crec_jax.photos import verifier
 from crec_jax.photos.class_names import class_name
 from crec_jax.photos.inspector import Inspector
 from crec_jax.photos.instances import SAME_OBJECT_IOU, Detected, Instances
+from crec_jax.photos.regions import suppressed
 from crec_jax.predict.calibration import Calibration
 from crec_jax.predict.forward import query_logit
 from crec_jax.predict.matches import Match
@@ -119,7 +119,7 @@ class Evidence:
             The objects. A box's duplicates, its parts and the groups that hold it are dropped.
         """
         boxes = np.asarray(self.outputs[words_of(description.phrase)].boxes, np.float32)
-        kept = list(itertools.islice(_distinct(boxes, scores), _MOST_CANDIDATES))
+        kept = _distinct(boxes, scores)[:_MOST_CANDIDATES]
         return Instances(boxes[kept], probabilities[kept])
 
     def is_verified(self, description: Description, calibration: Calibration) -> bool:
@@ -211,10 +211,9 @@ def _parts(description: Description) -> Iterator[tuple[str, Tokens, str | None]]
             yield condition.kind, condition.tokens, question if is_visible else None
 
 
-def _distinct(boxes: Float[np.ndarray, "N 4"], scores: Float[np.ndarray, " N"]) -> Iterator[int]:
+def _distinct(boxes: Float[np.ndarray, "N 4"], scores: Float[np.ndarray, " N"]) -> np.ndarray:
+    """Returns the indices of the boxes that neither repeat nor nest with a better one."""
     order = np.argsort(-scores, kind="stable")
-    while len(order):
-        best, order = order[0], order[1:]
-        yield best
-        nested = np.maximum(inside(boxes[best], boxes[order]), inside(boxes[order], boxes[best]))
-        order = order[(iou(boxes[best], boxes[order]) <= SAME_OBJECT_IOU) & (nested < _NESTED)]
+    pairs = boxes[order, None], boxes[order]
+    is_nested = inside(*pairs) >= _NESTED
+    return order[~suppressed((iou(*pairs) > SAME_OBJECT_IOU) | is_nested | is_nested.T)]

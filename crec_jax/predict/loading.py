@@ -82,7 +82,7 @@ class TrainedModel:
 
     def without_verifier(self) -> Self:
         """Returns the same model, but one that asks its verifier only for an operator's sake."""
-        return dataclasses.replace(self, calibration=self.calibration._replace(verifier_scale=0.0))
+        return dataclasses.replace(self, calibration=self.calibration.without_verifier())
 
 
 def read_family(workdir: Workdir, config: ConfigDict) -> Family:

@@ -112,8 +112,7 @@ class BoxTask:
             batches = list(read_batches(self._runner, weights, holdout, workers))
             calibration = calibrate(batches, holdout, calibration, knows_pairs)
             # The checkpoints differ only in the network, so the verifier isn't run to rank them.
-            network_alone = calibration._replace(verifier_scale=0.0)
-            answered = collect(holdout, batches, network_alone)
+            answered = collect(holdout, batches, calibration.without_verifier())
             scores = answered.accuracies.figures() if answered.accuracies else {}
             samples = draw_samples([answered]) if jax.process_index() == 0 else None
         has_pairs = knows_pairs and any(row.is_counterfactual for row in holdout)
