@@ -6,6 +6,10 @@ From a checkout:
 
 It asks the shipped model for every category of the COCO file INSTANCES, on the photos of the
 training rows of ANNOTATIONS, and prints the weights.
+
+The categories that a photo's rows refer to are left out. RefCOCO chose each photo for having
+several large objects of such a category, so there even a weak detection is usually right. Weights
+that are fitted on those give too high a score on ordinary photos.
 """
 
 import argparse
@@ -23,6 +27,7 @@ from crec_jax.predict.decode import raw_predictions
 from crec_jax.predict.every_instance import score_features
 from crec_jax.predict.forward import Runner
 from crec_jax.predict.loading import TrainedModel
+from input_pipeline.boxes import iou
 from input_pipeline.records import by_photo
 from input_pipeline.sources import read_annotations
 from input_pipeline.sources.instances import read_instances
@@ -42,15 +47,22 @@ def main() -> None:
     annotated = read_instances(args.instances)
     names = [x["name"] for x in json.loads(pathlib.Path(args.instances).read_bytes())["categories"]]
     rows = (x for x in read_annotations([args.annotations], args.images) if x.split == "train")
-    photos = [x for x in by_photo(rows) if x.key in annotated and max(x.size()) > SMALLEST_PHOTO]
+    rows_of = by_photo(rows)
+    photos = [x for x in rows_of if x.key in annotated and max(x.size()) > SMALLEST_PHOTO]
 
     devices.cache_compiles()
     model = TrainedModel.load()
     runner = Runner(model.family, 1, 1)
     weights, tables, labels = runner.place(model.weights), [], []
     for photo in tqdm.tqdm(photos[: args.photos], unit="photo", disable=None):
-        for raw in raw_predictions(runner, weights, [(photo, names)], all_instances=True):
-            things = [x for x in annotated[int(photo.key)].objects if x.category == raw.query.text]
+        objects = annotated[int(photo.key)].objects
+        object_boxes = [x.box for x in objects]
+        referred = {
+            objects[iou(x.box, object_boxes).argmax()].category for x in rows_of[photo] if x.box
+        }
+        others = [name for name in names if name not in referred]
+        for raw in raw_predictions(runner, weights, [(photo, others)], all_instances=True):
+            things = [x for x in objects if x.category == raw.query.text]
             tree = raw.query.tree
             # Within a crowd, a right box would count as a wrong one.
             if isinstance(tree, Description) and not any(x.is_crowd for x in things):

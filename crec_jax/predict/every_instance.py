@@ -24,14 +24,14 @@ from crec_jax.predict.forward import query_logit
 from crec_jax.predict.matches import Match
 from input_pipeline.boxes import iou
 
-# `launch/fit_instance_scores.py` fits these on training photos, asked for COCO's 80 categories.
+# `launch/fit_instance_scores.py` fits these on training photos, asked for COCO's categories.
 _WEIGHTS = {
-    "bias": -2.28,
-    "instance_logit": 0.39,
-    "detector_logit": 0.76,
-    "match_logit": 0.63,
-    "member_logit": 0.2,
-    "log_area": -0.22,
+    "bias": -3.26,
+    "instance_logit": 0.26,
+    "detector_logit": 0.78,
+    "match_logit": 0.57,
+    "member_logit": 0.29,
+    "log_area": -0.43,
 }
 _SURE_MATCH = 6.0  # The head's log-odds of a match are clipped to this size.
 _NO_MEMBER = -8.0  # The lowest membership logit, which a box gets if the head never proposed it.
