@@ -339,15 +339,14 @@ def _caption(result: Result, ordinal: int, width: int, font: ImageFont.FreeTypeF
     """Draws a badge, the query, its status and any remarks."""
     if result.found:
         badge = str(ordinal + 1), color(ordinal), _INK
-        status = percent(max(result.scores))
-        if len(result.boxes) > 1:
-            status = f"{len(result.boxes)} boxes, {percent(min(result.scores))} to {status}"
+        scores = " to ".join(dict.fromkeys(percent(x(result.scores)) for x in (min, max)))
+        status = f"{len(result.boxes)} boxes, {scores}" if result.boxes[1:] else f"box {scores}"
     elif result.status == "not_understood":
         badge, status = ("?", _GREY, "white"), "not understood"
     else:
         badge, status = (
             ("\N{MULTIPLICATION X}", _RED, "white"),
-            f"not found ({result.probability:.0%})",
+            f"not found, match {result.probability:.0%}",
         )
     query = [_Span(piece, _RED if is_wrong else _INK) for piece, is_wrong in query_spans(result)]
     spans = [*_in_reading_order(query, font), _Span(f"  {status}", _GREY)]

@@ -139,6 +139,22 @@ def test_a_caption_says_how_the_query_was_read(monkeypatch):
     assert "not found" not in text
 
 
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        ({"boxes": [BOX], "scores": [0.38]}, "box 38%"),
+        ({"boxes": [BOX, BOX], "scores": [0.9, 0.6]}, "2 boxes, 60% to 90%"),
+        ({"boxes": [BOX, BOX], "scores": [1.0, 0.99]}, "2 boxes, 99%"),
+        ({"found": False, "status": "not_found", "probability": 0.4}, "not found, match 40%"),
+    ],
+)
+def test_a_caption_names_its_percentage(monkeypatch, change, status):
+    written = []
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda _, xy, text, *__: written.append(text))
+    drawing.draw_results(GREY, [dataclasses.replace(FOUND, **change)])
+    assert f"  {status}" in written
+
+
 def test_a_crowd_is_not_hidden_by_its_numbers():
     corners = [(x, y) for y in range(40, 190, 16) for x in range(0, 630, 16)]
     picture = drawing.draw_results(GREY, [found(*((x, y, x + 13, y + 13) for x, y in corners))])

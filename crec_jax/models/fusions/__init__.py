@@ -99,7 +99,7 @@ class Fusion(nn.Module):
     """The base class of fusions. A subclass defines `__call__`.
 
     Attributes:
-        attention: The `kind` of `Attend`.
+        attention: "release" attends as the authors' code does, and "paper" as Eq. 2-4 do.
         alpha_box: The weight of the query's branch in the box head's input (Eq. 5).
         alpha_counterfactual: The same for the counterfactual head.
         dropout: The dropout rate of the attention weights.
@@ -144,7 +144,7 @@ class Fusion(nn.Module):
     def attend_to_text(
         self, cells: Float[Array, "P Q N C"], text: Float[Array, "P Q D"], train: bool
     ) -> tuple[Float[Array, "P Q N C"], Float[Array, "P Q N"]]:
-        """Runs `attend` on the whole query alone, and returns the fused cells and the attention."""
+        """Runs the query's branch of the fusion, and returns the fused cells and the attention."""
         is_there = jnp.ones((*text.shape[:2], 1), bool)
         fused, attention = self.attend(cells, text[:, :, None], is_there, train)
         return fused[:, :, 0], attention[:, :, 0]
