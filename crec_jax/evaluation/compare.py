@@ -90,8 +90,8 @@ class Evaluation:
         return Scorer([row.record for row in self.rows])
 
     @functools.cached_property
-    def resampled(self) -> dict[str, Resampled]:
-        """Each metric on every resample, if the stored rows reproduce its stored value."""
+    def resampled(self) -> dict[str, tuple[Resampled, np.ndarray]]:
+        """Each metric's resamples and row weights, if the stored rows reproduce its value."""
         if not self.rows:
             return {}
         records, results, logits = zip(*self.rows, strict=True)
@@ -102,8 +102,8 @@ class Evaluation:
             given = self.scorer.resample(answered.edited_word_given, self.scorer.has_edited_word)
             found |= {f"{_GIVEN}.{k}": x for k, x in given.items() if f"{_GIVEN}.{k}" in METRICS}
         return {
-            name: figures
-            for name, (figures, _) in found.items()
+            name: (figures, counts)
+            for name, (figures, counts) in found.items()
             if (value := self.estimates[name].value) is not None and math.isclose(figures[0], value)
         }
 
@@ -330,10 +330,11 @@ def _difference(group: Sequence[Evaluation], first: Sequence[Evaluation], name: 
         return Estimate(None, None, 0)
     interval = None
     if all(name in run.resampled for run in (*first, *group)):
-        after, before = (np.mean([run.resampled[name] for run in x], 0) for x in (group, first))
+        after, before = (np.mean([run.resampled[name][0] for run in x], 0) for x in (group, first))
+        counts = [run.resampled[name][1] for run in (*first, *group)]
         bootstrap = first[0].scorer.bootstrap
         interval = bootstrap.difference_summary(
-            after - before, full_scale(name.rpartition(".")[2])
+            after - before, full_scale(name.rpartition(".")[2]), counts
         ).interval
     return Estimate(statistics.mean(values) - statistics.mean(earlier), interval, 0)
 

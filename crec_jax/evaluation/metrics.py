@@ -318,7 +318,9 @@ class Scorer:
         """
         old, new = self.resample(before), self.resample(after)
         found = {
-            name: self.bootstrap.difference_summary(new[name][0] - old[name][0], full_scale(name))
+            name: self.bootstrap.difference_summary(
+                new[name][0] - old[name][0], full_scale(name), (old[name][1], new[name][1])
+            )
             for name in FIGURES
         }
         intervals = {name: x.interval and list(x.interval) for name, x in found.items()}

@@ -174,27 +174,32 @@ class Bootstrap:
         bounds = (share + prior / 2 + np.array([-margin, margin])) / (1 + prior)
         return _widened(estimate, whole * bounds.clip(0, 1))
 
-    def difference_summary(self, figures: Resampled, whole: float) -> Estimate:
+    def difference_summary(
+        self, figures: Resampled, whole: float, counts: Sequence[ArrayLike] = (True,)
+    ) -> Estimate:
         """Does what `summary` does, for the paired difference of two shares.
 
         On few photos, the interval is widened to hold Student's t interval. If every photo shows
-        the same difference, that interval has no width. The margin is then the difference times
-        Wilson's upper bound on the share of photos that would not show it.
+        the same difference, that interval has no width. The margin is then Wilson's upper bound
+        on the share of photos that would not show it.
 
         Args:
             figures: One method's share minus the other's, on the sample and on each resample.
             whole: The highest possible value of a share.
+            counts: Each row's weight in each method's share. The share that rests on the fewest
+                photos decides how wide the interval is.
 
         Returns:
             The difference with its interval.
         """
-        estimate, photos = self.summary(figures), self._count_photos(True)
+        fewest = min(counts, key=self._count_photos)
+        estimate, photos = self.summary(figures, fewest), self._count_photos(fewest)
         if photos >= _FEW_PHOTOS or not estimate.interval:
             return estimate
         error = np.nanstd(figures[1:]) * np.sqrt(photos / (photos - 1))
         margin = special.stdtrit(photos - 1, 0.975) * error
         if np.isclose(error, 0):
-            margin = abs(figures[0]) / (1 + photos / special.ndtri(0.975) ** 2)
+            margin = whole / (1 + photos / special.ndtri(0.975) ** 2)
         return _widened(estimate, (figures[0] + np.array([-margin, margin])).clip(-whole, whole))
 
     def _resample(self, statistic: Statistic, where: ArrayLike) -> Resampled:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from etils.epath import backend, gpath
 from PIL import Image
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from crec_jax.evaluation.run import answer_split
@@ -177,7 +178,10 @@ def test_a_workdir_and_its_evaluation_compare_as_equal(tiny_workdir, tmp_path, c
     assert main(["compare", str(other), str(tmp_path / "out"), "--format=csv"]) == 0
     lines = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert [line["kind"] for line in lines] == ["run", "run", "mean", "difference"]
-    assert {float(lines[3][f"auroc{end}"]) for end in ("", "_low", "_high")} == {0}
+    photos = json.loads((tmp_path / "out/results.json").read_text())["val"]["photos"]
+    unseen = stats.binomtest(0, photos).proportion_ci(method="wilson").high
+    found = [float(lines[3][f"auroc{end}"]) for end in ("", "_low", "_high")]
+    assert found == pytest.approx([0, -unseen, unseen], abs=1e-3)
 
 
 def test_a_stopped_run_is_not_averaged_with_a_finished_one(tiny_workdir, tmp_path, capsys):

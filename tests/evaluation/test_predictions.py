@@ -146,7 +146,7 @@ def test_a_tables_wrong_word_is_scored_and_a_guess_is_not_struck_out(truth, tmp_
     assert evaluate_predictions([answer], truth, output=tmp_path)["val"]["word_accuracy"] == 100
     assert ("<del>blue</del>" in (tmp_path / "report.html").read_text()) == is_trained
     stored = read_evaluation(str(tmp_path), "it")["val"]
-    assert stored.resampled["word_accuracy"][0] == 100
+    assert stored.resampled["word_accuracy"][0][0] == 100
 
 
 def test_queries_that_differ_in_a_comma_get_their_own_answers(tmp_path):

@@ -90,6 +90,23 @@ def test_the_same_gain_on_each_of_a_few_photos_is_not_certain():
     assert interval == pytest.approx(stats.binomtest(8, 8).proportion_ci(method="wilson"))
 
 
+def test_no_difference_on_a_few_photos_is_not_certain_either():
+    bootstrap = Bootstrap(range(3))
+    bound = stats.binomtest(0, 3).proportion_ci(method="wilson").high
+    interval = bootstrap.difference_summary(bootstrap.means(np.zeros(3)), 1).interval
+    assert interval == pytest.approx((-bound, bound))
+
+
+@pytest.mark.parametrize("photos", [1, 2, 3])
+def test_a_difference_is_as_unsure_as_the_share_with_the_fewest_photos(photos):
+    """A model that gave a few right boxes is not surely more precise than one that gives many."""
+    bootstrap, gave_a_box = Bootstrap(range(100)), np.arange(100) < photos
+    change = bootstrap.means(np.arange(100) < 95) - bootstrap.means(np.ones(100), gave_a_box)
+    found = bootstrap.difference_summary(change, 1, (gave_a_box, True))
+    assert found.value == pytest.approx(-0.05)
+    assert found.interval is None if photos == 1 else found.interval[1] > 0
+
+
 def test_intervals_on_many_photos_are_not_widened():
     bootstrap = Bootstrap(range(30))
     shares = bootstrap.means(np.arange(30) < 20)
