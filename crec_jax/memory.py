@@ -16,6 +16,7 @@ def keep_freed_memory() -> None:
     XLA allocates a program's scratch space at every call. By default glibc maps such large blocks
     anew each time, and the page faults then take up to 40% of the call. Only the first arena can
     keep them, so call this before any library has started a thread, which gets an arena of its own.
+    Only a command calls it, since it changes the allocator of the whole process for good.
     Nothing changes if JAX has an accelerator's plugin, or if MALLOC_ARENA_MAX asks for more arenas.
     """
     has_plugin = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))

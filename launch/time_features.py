@@ -20,10 +20,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from crec_jax import memory
-
-memory.keep_freed_memory()  # As a command does, before any library has started a thread.
-
 MIXED = (
     *("the person on the left", "a red car", "a man without a hat", "two people"),
     *("the second person from the right", "a dog or a cat", "all the shoes", "a wooden table"),

@@ -4,8 +4,12 @@ import os
 import platform
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+
+from crec_jax import memory
+from crec_jax.predict import Predictor
 
 # It counts the page faults of a thread that fills 100 MB for the second time, after a command.
 PROGRAM = """
@@ -37,3 +41,10 @@ def test_a_large_block_is_mapped_once_unless_the_user_asks_for_more_arenas():
         )
 
     assert max(faults()) < 10 < min(faults(MALLOC_ARENA_MAX="8"))
+
+
+def test_loading_a_model_leaves_the_callers_allocator_alone(tiny_workdir, monkeypatch):
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    monkeypatch.setattr(memory, "ctypes", libc := mock.Mock())
+    Predictor.load(tiny_workdir)
+    assert not libc.CDLL().mallopt.called

@@ -168,6 +168,10 @@ def _ask_many(args: argparse.Namespace) -> None:
             f"--output is {args.output}; for many photos it is a local .jsonl file, which grows "
             "with each answer. Drawings go in the folder --pictures."
         )
+    if args.training_table and not args.training_table.lower().endswith(".jsonl"):
+        raise InputError(f"--training_table is {args.training_table}; end its name in .jsonl.")
+    if args.training_table and args.top_k:
+        raise InputError("--training_table can't take --top_k, whose further boxes are no answers.")
     classes = None
     if args.annotations:
         asked = questions.of_tables(args.annotations, args.images, args.columns)

@@ -4,9 +4,11 @@ import csv
 import io
 from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image
 
 from crec_jax.evaluation.compare import METRICS, TableLine
+from crec_jax.evaluation.metrics import full_scale
 from crec_jax.evaluation.summary import decimals
 from crec_jax.reporting.table import Table, as_text
 from input_pipeline.errors import InputError
@@ -99,10 +101,12 @@ def plot(lines: Sequence[TableLine]) -> Image.Image:
             for name in lines[0].estimates:
                 shown = [(x, *_bar(line, name)) for x, line in members if line.split == split]
                 if shown := [each for each in shown if each[1] is not None]:
-                    x, y, below, above = zip(*shown, strict=True)
+                    # The metrics share an axis, so AUROC is drawn in percent like the others.
+                    scale = 100 / full_scale(name.rpartition(".")[2])
+                    x, y, below, above = (np.array(shown) * (1, scale, scale, scale)).T
                     label = f"{METRICS[name]} ({split})".replace("$", r"\$")
                     axes.errorbar(x, y, (below, above), marker="o", capsize=3, label=label)
-        axes.set(xlabel=key, xticks=sorted({x for x, _ in members}))
+        axes.set(xlabel=key, ylabel="%", xticks=sorted({x for x, _ in members}))
         axes.grid(alpha=0.3)
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.savefig(content := io.BytesIO(), format="png")

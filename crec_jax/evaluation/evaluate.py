@@ -48,7 +48,7 @@ def evaluate_with_baselines(
     answered = {key: answer_split(model, runner, x, True, classes) for key, x in splits.items()}
     if not is_writer:
         return
-    run = run_metadata(config, model.code, progress)
+    run = run_metadata(config, model.code, progress, model.skips_verifier)
     notes = {
         key: {"warnings": list(caveats(split, config, training_photos)), "run": run}
         for key, split in answered.items()
@@ -66,6 +66,8 @@ def describe(model: TrainedModel) -> str:
         )
     else:
         how = "Its probabilities were calibrated on photos held out of training."
+    if model.skips_verifier:
+        how += " It answered with --skip_verifier."
     return f"The {model.config.preset or 'default'} preset at step {model.step:,}. {how}"
 
 

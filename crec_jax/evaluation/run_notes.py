@@ -21,7 +21,10 @@ _INCIDENTAL = (
 
 
 def run_metadata(
-    config: ConfigDict, code: Sequence[Mapping[str, str]], progress: Mapping[str, int] | None = None
+    config: ConfigDict,
+    code: Sequence[Mapping[str, str]],
+    progress: Mapping[str, int] | None = None,
+    skips_verifier: bool = False,
 ) -> dict[str, Any]:
     """Describes a run, so that `compare` can tell which runs it may average.
 
@@ -29,6 +32,7 @@ def run_metadata(
         config: The run's config.
         code: The run's `Run.code`.
         progress: What `unfinished_progress` gives for the run.
+        skips_verifier: Whether it answered with `--skip_verifier`, which makes it another recipe.
 
     Returns:
         The entry "run" of a split in `results.json`. It has the "seed", the rest of the "config",
@@ -36,6 +40,8 @@ def run_metadata(
         under "unfinished".
     """
     kept = {key: x for key, x in flat_config(config).items() if not key.startswith(_INCIDENTAL)}
+    if skips_verifier:
+        kept["skip_verifier"] = True
     text = json.dumps(kept, sort_keys=True)
     recipe = hashlib.sha256(text.encode()).hexdigest()[:16]
     note = {"seed": config.seed, "recipe": recipe, "config": json.loads(text), "code": list(code)}

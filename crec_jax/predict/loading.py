@@ -7,7 +7,6 @@ from typing import Any, Self
 from ml_collections import ConfigDict
 from safetensors import SafetensorError
 
-from crec_jax import memory
 from crec_jax.models.build import CRecFamily
 from crec_jax.models.interface import Family
 from crec_jax.photos.model import PhotosFamily
@@ -29,6 +28,7 @@ class TrainedModel:
     step: int
     can_reject: bool = True  # False for a model that was never trained on a false query.
     code: tuple[Mapping[str, str], ...] = ()  # See `Run.code`.
+    skips_verifier: bool = False  # True if it has a verifier, and was told not to use it.
 
     @classmethod
     def load(
@@ -73,7 +73,6 @@ class TrainedModel:
         Returns:
             The model, ready to answer queries.
         """
-        memory.keep_freed_memory()
         family = family or read_family(workdir, config)
         step, weights, metadata = best or workdir.read_best()
         calibration = Calibration(**metadata.get("calibration", {}))
@@ -82,7 +81,9 @@ class TrainedModel:
 
     def without_verifier(self) -> Self:
         """Returns the same model, but one that asks its verifier only for an operator's sake."""
-        return dataclasses.replace(self, calibration=self.calibration.without_verifier())
+        calibration = self.calibration.without_verifier()
+        skips_verifier = self.skips_verifier or calibration != self.calibration
+        return dataclasses.replace(self, calibration=calibration, skips_verifier=skips_verifier)
 
 
 def read_family(workdir: Workdir, config: ConfigDict) -> Family:

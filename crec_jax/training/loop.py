@@ -59,7 +59,6 @@ def train_and_evaluate(
             loss became non-finite. The checkpoints are kept.
         Preempted: A signal stopped the run, after it had saved. The same call resumes it.
     """
-    memory.keep_freed_memory()
     directory = Workdir(workdir)
     progress = directory.progress()
     plan = plan_run(with_defaults(config), directory)

@@ -17,7 +17,7 @@ from crec_jax.training.task import Task, create_task
 from crec_jax.weights import Weights
 from crec_jax.workdir import migrate
 from crec_jax.workdir.checkpoints import Checkpoint, Checkpoints
-from crec_jax.workdir.code import this_code
+from crec_jax.workdir.code import UNKNOWN_CODE, this_code
 from crec_jax.workdir.run import Run, Workdir
 from input_pipeline.dataset import portable_key
 from input_pipeline.errors import InputError
@@ -108,8 +108,10 @@ def plan_run(config: ConfigDict, workdir: Workdir) -> Plan:
         workdir.check_vocabulary(resumed.ema_weights())
     _check_hosts_agree(run, resumed.step if resumed else 0, workdir)
     is_finished = resumed and resumed.step >= sum(run.stage_steps)
-    if not is_finished and this_code()["source"] not in [each["source"] for each in run.code]:
-        run = run._replace(code=(*run.code, this_code()))
+    code = this_code(config.model.fusion, config.model.backbone)
+    if not is_finished and code["source"] not in [each["source"] for each in run.code]:
+        earlier_code = run.code or ((UNKNOWN_CODE,) if resumed else ())
+        run = run._replace(code=(*earlier_code, code))
     run = run._replace(
         photos_fingerprint=photos_fingerprint,
         base_revision=task.base_revision,

@@ -136,6 +136,19 @@ def test_the_answers_and_the_probe_are_those_of_transformers(folder, reference, 
     assert attribution.integrated_gradients(probe).error[0] <= attribution.TOLERANCE
 
 
+def test_answering_keeps_its_states_within_the_caches_limit(
+    folder, reference, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CREC_CACHE", str(tmp_path))
+    monkeypatch.setenv("CREC_CACHE_GB", "0.000001")
+    model = load_model_under_test(str(folder / "model"), "auto", "float32", 3, SIDE)[0].model
+    for name in "abcdef":
+        model.answer([make_scene(name).load()], ["is a cat red?"], 1)
+    assert (
+        len(list(tmp_path.glob("decoder-states*/*.safetensors"))) == 2
+    )  # The last image and text.
+
+
 def test_a_question_beyond_the_position_table_is_refused(folder, reference):
     model = load_model_under_test(str(folder / "model"), "auto", "float32", 3)[0].model
     with pytest.raises(InputError, match="602 tokens; BLIP reads at most 512"):

@@ -13,6 +13,7 @@ import skimage.data
 from PIL import Image
 
 from crec_jax import devices, main
+from crec_jax.evaluation.run_notes import run_metadata
 from crec_jax.photos.model import PhotosFamily
 from crec_jax.photos.rebuild.export import export
 from crec_jax.photos.texts import TextEncoders
@@ -61,6 +62,19 @@ def test_skip_verifier_answers_a_plain_phrase_without_it(model, tmp_path, monkey
     assert json.loads(capsys.readouterr().out)["found"]
     with pytest.raises(ZeroDivisionError):
         main.main(flags)
+
+
+def test_an_evaluation_without_the_verifier_says_so(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(TrainedModel, "read", lambda *_: model)
+    Image.fromarray(skimage.data.chelsea()).save(tmp_path / "cat.png")
+    row = {"image": "cat.png", "query": "a cat", "box_xyxy": [5, 5, 400, 290], "split": "val"}
+    (table := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    flags = [f"--annotations={table}", f"--output={tmp_path / 'out'}", "--skip_verifier"]
+    assert main.main(["evaluate", *flags]) == 0
+    run = json.loads((tmp_path / "out/results.json").read_text())["val"]["run"]
+    assert run["config"]["skip_verifier"]
+    assert run["recipe"] != run_metadata(model.config, model.code)["recipe"]
+    assert "--skip_verifier" in (tmp_path / "out/report.html").read_text()
 
 
 def test_tells_left_from_right(predictor):

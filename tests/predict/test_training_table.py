@@ -1,7 +1,9 @@
 import types
 
+import pytest
 from PIL import Image
 
+from crec_jax.main import main
 from crec_jax.predict.folders.training_table import write_training_table
 from crec_jax.result import Result
 from input_pipeline.sources import read_annotations
@@ -30,3 +32,18 @@ def test_only_sure_answers_become_training_rows(tmp_path):
     write_training_table(str(tmp_path / "table.jsonl"), [question], answers)
     rows = [(x.text, x.box, x.split) for x in read_annotations([tmp_path / "table.jsonl"])]
     assert rows == [("sure cat", BOX, "train"), ("sure dog", None, "train")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--training_table=t.csv"], ".jsonl"),
+        (["--training_table=t.jsonl", "--top_k=3"], "--top_k"),
+    ],
+)
+def test_a_table_that_could_not_be_trained_on_is_refused(
+    tmp_path, monkeypatch, capsys, flags, message
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(["predict", "--images=.", "--query=a cat", *flags]) == 1
+    assert message in capsys.readouterr().err

@@ -8,6 +8,7 @@ import struct
 import jax
 import numpy as np
 import pytest
+from matplotlib.axes import Axes
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
@@ -16,14 +17,15 @@ from crec_jax.config import apply_overrides, load_config, load_sweep
 from crec_jax.main import main
 from crec_jax.training import loop
 from crec_jax.training.plan import plan_run
+from crec_jax.workdir import code
 from crec_jax.workdir.run import Workdir
 from tests import processes, tiny
 
 KEY = "model.alpha_counterfactual"
 
 
-def sweep(folder, *flags):
-    return main(["sweep", f"--sweep={KEY}=0.25,1", f"--workdir={folder}", *tiny.FLAGS, *flags])
+def sweep(folder, *flags, values=f"{KEY}=0.25,1"):
+    return main(["sweep", f"--sweep={values}", f"--workdir={folder}", *tiny.FLAGS, *flags])
 
 
 @pytest.fixture(scope="module")
@@ -73,12 +75,51 @@ def test_runs_of_different_code_are_not_seeds_of_one_experiment(runs, capsys, tm
         return {row["kind"] for row in csv.DictReader(printed.splitlines())}
 
     assert "mean" in kinds(*runs[:2])
-    (code,) = Workdir(runs[1]).read_run().code
-    assert code["version"] == __version__
+    (recorded,) = Workdir(runs[1]).read_run().code
+    assert recorded["version"] == __version__
     edited = shutil.copytree(runs[1], tmp_path / "edited")
     for file in (edited / "config.json", edited / "results.json"):
-        file.write_text(file.read_text().replace(code["source"], "0" * 16))
+        file.write_text(file.read_text().replace(recorded["source"], "0" * 16))
     assert "mean" not in kinds(runs[0], edited)
+
+
+def test_a_run_that_an_earlier_release_began_is_not_only_todays(tiny_workdir, tmp_path):
+    stopped = processes.rewound(tiny_workdir, tmp_path / "stopped", 6)
+    stored = json.loads((stopped / "config.json").read_text())
+    (stopped / "config.json").write_text(json.dumps(stored | {"code": []}))
+    first, second = plan_run(tiny.config(), Workdir(stopped)).run.code
+    assert first["source"] != second["source"] == stored["code"][0]["source"]
+
+
+def test_only_the_files_that_a_run_uses_identify_its_code(tmp_path, monkeypatch):
+    def source(fusion):
+        return code.this_code.__wrapped__(fusion, "cspdarknet")["source"]
+
+    models = shutil.copytree(code._ROOT / "crec_jax/models", tmp_path / "crec_jax/models")
+    monkeypatch.setattr(code, "_ROOT", tmp_path)
+    before = source("parallel")
+    (models / "fusions/mine.py").write_text("from crec_jax.models.fusions.parallel import build")
+    (models / ".#neck.py").symlink_to("an editor's lock")
+    assert source("parallel") == before
+    mine = source("mine")
+    (models / "fusions/parallel.py").write_text("build = None")
+    assert len({before, mine, source("parallel"), source("mine")}) == 4
+
+
+def test_a_further_value_trains_no_finished_run_again(runs, monkeypatch):
+    trained = []
+    monkeypatch.setattr(loop, "train_and_evaluate", lambda _, workdir: trained.append(workdir))
+    monkeypatch.setattr(jax, "clear_caches", lambda: trained.append("cleared"))
+    assert sweep(runs[0].parent, "--only=1", values=f"{KEY}=0,0.25,1") == 0
+    assert trained == [str(runs[0]), "cleared"]
+
+
+def test_the_plot_draws_auroc_in_percent_beside_the_accuracies(runs, capsys, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Axes, "errorbar", lambda _, x, y, *__, **___: drawn.append(list(y)))
+    compare(capsys, *runs[::2], "--metric=auroc", f"--plot={tmp_path / 'figure.png'}")
+    stored = [json.loads((run / "results.json").read_text())["val"] for run in runs[::2]]
+    assert drawn == [pytest.approx([100 * x["auroc"] for x in stored])]
 
 
 def test_new_values_of_the_swept_keys_give_the_same_program(tmp_path):
@@ -104,16 +145,18 @@ def test_the_papers_sweeps_start_from_its_setting(name):
 
 
 @pytest.mark.parametrize(
-    ("flag", "message"),
+    ("values", "flags", "message"),
     [
-        ("--sweep=table10", "choose from table7"),
-        ("--sweep=loss.temperature=0.2,-1", "loss.temperature"),
-        ("--sweep=model.fusion=parallel,serial", "choose from attribute_first"),
-        ("--only=2", "runs 0 to 1"),
+        ("table10", [], "choose from table7"),
+        ("loss.temperature=0.2,-1", [], "loss.temperature"),
+        ("model.fusion=parallel,serial", [], "choose from attribute_first"),
+        ("train.batch_size=16,15", [], "doesn't divide"),
+        ("seed=0,1", ["--only=2"], "runs 0 to 1"),
+        ("table7", ["--sweep=table8"], "given twice"),
     ],
 )
-def test_a_faulty_sweep_is_refused_before_any_run(tmp_path, capsys, flag, message):
-    assert sweep(tmp_path / "sweep", flag) == 1
+def test_a_faulty_sweep_is_refused_before_any_run(tmp_path, capsys, values, flags, message):
+    assert sweep(tmp_path / "sweep", *flags, values=values) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "sweep").exists()
 

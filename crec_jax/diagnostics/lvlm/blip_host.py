@@ -37,7 +37,7 @@ class BlipHost(blip.Parts):
         output = {"output": self.output.T, "output_bias": self.output_bias}
         self.params = self.variables["params"] | jax.device_put(tables | output)
         self._tokens = user_cache("visual-tokens", content_key(f"1 {self.identity}".encode())[:16])
-        self._lower_states = functools.cache(lambda x: (LowerStates(self, x), self.lower(x)))
+        self._lower = functools.cache(self.lower)
         self._read_questions = jax.jit(self._remember_questions)
         self._next_tokens = jax.jit(lambda *x: self._decode(*x).argmax(-1))
 
@@ -74,7 +74,8 @@ class BlipHost(blip.Parts):
     ) -> list[list[int]]:
         # The model alone shares its cached states with adapters in the last layer but one.
         layer = adapter.layer if adapter else max(self.num_layers - 2, 0)
-        cache, lower = self._lower_states(layer)
+        # States can't be evicted while their `LowerStates` lives, so it lives for one batch.
+        cache, lower = LowerStates(self, layer), self._lower(layer)
         texts, images = list(map(self.question_ids, questions)), [x.tobytes() for x in visual]
         keys: dict[int, tuple[str, str]] = {}
         for image in dict.fromkeys(images):

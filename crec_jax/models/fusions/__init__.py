@@ -98,6 +98,8 @@ class Fused(NamedTuple):
 class Fusion(nn.Module):
     """The base class of fusions. A subclass defines `__call__`.
 
+    In training the alphas are traced arrays, so choose by them with `jnp.where` and not with `if`.
+
     Attributes:
         attention: "release" attends as the authors' code does, and "paper" as Eq. 2-4 do.
         alpha_box: The weight of the query's branch in the box head's input (Eq. 5).

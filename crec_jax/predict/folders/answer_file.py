@@ -243,8 +243,8 @@ class AnswerFile:
             return line
         if keys >= _COMMON_KEYS and line["settings_hash"] != self.settings:
             raise InputError(
-                f"{origin} was answered with another model, --threshold, --top_k, --all or "
-                "--masks. Choose another --output, or delete the file to start again."
+                f"{origin} was answered with another model, --threshold, --top_k, --all, --masks "
+                "or --skip_verifier. Choose another --output, or delete the file to start again."
             )
         if not keys >= {*_COMMON_KEYS, *_RESULT_KEYS}:
             raise InputError(f"{origin} is not an answer of predict. Choose another --output.")
