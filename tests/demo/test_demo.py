@@ -138,6 +138,11 @@ def test_text_stays_text_and_fits_a_phone(page):
 
 def test_on_a_phone_the_answer_comes_into_view_under_its_photos_name(page):
     page.set_viewport_size({"width": 390, "height": 600})
+    # A smooth scroll would still be moving the page after the test has gone back to its top.
+    page.evaluate("""() => {
+      const scroll = Element.prototype.scrollIntoView;
+      Element.prototype.scrollIntoView = function () { scroll.call(this, {behavior: 'instant'}); };
+    }""")
     for act in (lambda: drop(page, "phone.png", PHOTO.read_bytes()), lambda: ask(page, "circle")):
         page.evaluate("scrollTo(0, 0)")
         expect(page.locator("#picture")).not_to_be_in_viewport()
