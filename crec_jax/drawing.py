@@ -339,8 +339,9 @@ def _caption(result: Result, ordinal: int, width: int, font: ImageFont.FreeTypeF
     """Draws a badge, the query, its status and any remarks."""
     if result.found:
         badge = str(ordinal + 1), color(ordinal), _INK
-        scores = " to ".join(dict.fromkeys(percent(x(result.scores)) for x in (min, max)))
-        status = f"{len(result.boxes)} boxes, {scores}" if result.boxes[1:] else f"box {scores}"
+        low, high = percent(min(result.scores)), percent(max(result.scores))
+        scores = high if low == high else f"{low} to {high}"
+        status = f"{len(result.boxes)} boxes, {scores}" if len(result.boxes) > 1 else f"box {high}"
     elif result.status == "not_understood":
         badge, status = ("?", _GREY, "white"), "not understood"
     else:

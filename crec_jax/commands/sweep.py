@@ -46,10 +46,13 @@ def run(args: argparse.Namespace) -> None:
     """
     if args.seeds < 1:
         raise InputError(f"--seeds is {args.seeds}; it must be at least 1.")
-    if args.sweep[1:]:
+    if len(args.sweep) > 1:
         raise InputError(
             "--sweep is given twice. To vary several keys, add a `get_sweep` to your config file."
         )
+    # A run keeps its folder if further values have since moved it in the sweep.
+    folders = sorted((x.name for x in epath.Path(args.workdir).glob("[0-9][0-9]_*")), reverse=True)
+    earlier = {folder.partition("_")[2]: folder for folder in folders}
     runs = {}
     for number, changes in enumerate(configs.load_sweep(args.config, args.sweep[0])):
         for offset in range(args.seeds):
@@ -58,9 +61,7 @@ def run(args: argparse.Namespace) -> None:
             config.seed += offset
             name = re.sub(r"[^\w.=,+-]", "_", ",".join([*changes, f"seed={config.seed}"]))
             # The number keeps the order when a shell lists the folders for `compare`.
-            # A run keeps its folder if further values have since moved it in the sweep.
-            earlier = sorted(x.name for x in epath.Path(args.workdir).glob(f"[0-9][0-9]_{name}"))
-            folder = earlier[0] if earlier else f"{number:02d}_{name}"
+            folder = earlier.get(name, f"{number:02d}_{name}")
             runs[posixpath.join(args.workdir, folder)] = config
     if args.only is not None and not 0 <= args.only < len(runs):
         raise InputError(f"--only is {args.only}; this sweep has runs 0 to {len(runs) - 1}.")

@@ -333,9 +333,7 @@ def _difference(group: Sequence[Evaluation], first: Sequence[Evaluation], name: 
         after, before = (np.mean([run.resampled[name][0] for run in x], 0) for x in (group, first))
         counts = [run.resampled[name][1] for run in (*first, *group)]
         bootstrap = first[0].scorer.bootstrap
-        interval = bootstrap.difference_summary(
-            after - before, full_scale(name.rpartition(".")[2]), counts
-        ).interval
+        interval = bootstrap.difference_summary(after - before, full_scale(name), counts).interval
     return Estimate(statistics.mean(values) - statistics.mean(earlier), interval, 0)
 
 

@@ -102,7 +102,7 @@ def plot(lines: Sequence[TableLine]) -> Image.Image:
                 shown = [(x, *_bar(line, name)) for x, line in members if line.split == split]
                 if shown := [each for each in shown if each[1] is not None]:
                     # The metrics share an axis, so AUROC is drawn in percent like the others.
-                    scale = 100 / full_scale(name.rpartition(".")[2])
+                    scale = 100 / full_scale(name)
                     x, y, below, above = (np.array(shown) * (1, scale, scale, scale)).T
                     label = f"{METRICS[name]} ({split})".replace("$", r"\$")
                     axes.errorbar(x, y, (below, above), marker="o", capsize=3, label=label)

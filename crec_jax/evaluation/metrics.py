@@ -365,7 +365,7 @@ class Scorer:
 
 def full_scale(name: str) -> float:
     """Gives the top of a metric's scale. AUROC is a fraction, and the others are in percent."""
-    return 1.0 if name == "auroc" else 100.0
+    return 1.0 if name.endswith("auroc") else 100.0
 
 
 def edited_word(row: Record) -> str | None:

@@ -144,9 +144,8 @@ def test_answering_keeps_its_states_within_the_caches_limit(
     model = load_model_under_test(str(folder / "model"), "auto", "float32", 3, SIDE)[0].model
     for name in "abcdef":
         model.answer([make_scene(name).load()], ["is a cat red?"], 1)
-    assert (
-        len(list(tmp_path.glob("decoder-states*/*.safetensors"))) == 2
-    )  # The last image and text.
+    states = list(tmp_path.glob("decoder-states*/*.safetensors"))
+    assert len(states) == 2  # Those of the last image and of its question.
 
 
 def test_a_question_beyond_the_position_table_is_refused(folder, reference):
